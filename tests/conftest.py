@@ -1,0 +1,31 @@
+import os
+from pathlib import Path
+
+import pytest
+
+SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """The folder of public recordings that sits beside the checkout."""
+    if not SHARED_DATA.is_dir():
+        pytest.skip("the public data folder ../shared/data is absent")
+    return SHARED_DATA
+
+
+@pytest.fixture(autouse=True)
+def private_state_dir(tmp_path, monkeypatch):
+    """No test touches the user's own store."""
+    monkeypatch.setenv("POLICYLOOP_STATE_DIR", str(tmp_path / "state"))
+    monkeypatch.delenv("POLICYLOOP_STORE", raising=False)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """CI has every server and data set, so there a skip is a failure."""
+    report = yield
+    if report.skipped and os.environ.get("CI") == "true":
+        report.outcome = "failed"
+        report.longrepr = f"no test may be skipped in CI: {report.longrepr}"
+    return report
