@@ -1,0 +1,3 @@
+from policyloop.cli import main
+
+main(prog_name="policyloop")

@@ -1,0 +1,79 @@
+"""What the subcommands share: safe output, the format option, and loading a user's Python."""
+
+import json
+import re
+import sys
+from collections.abc import Callable
+from importlib import import_module, util
+from pathlib import Path
+from types import ModuleType
+from typing import Any, TypeVar
+
+import click
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Control characters, bidirectional overrides and lone surrogates: all that a terminal would act on or choke on.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+class Problem(click.ClickException):
+    """Wrong usage, said in one line with no help text after it."""
+
+    exit_code = 2
+
+    def format_message(self) -> str:
+        return printable(self.message)
+
+
+def printable(text: str) -> str:
+    """Spell out whatever a terminal would obey."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def echo(text: str = "", *, err: bool = False, nl: bool = True, **style: Any) -> None:
+    """Print text from anywhere as text; `style` goes to `click.style`."""
+    click.secho(printable(text), err=err, nl=nl, **style)
+
+
+def echo_json(value: object) -> None:
+    click.echo(json.dumps(value, indent=2))
+
+
+def output_format(*choices: str) -> Callable[[F], F]:
+    """The `--output-format` option; the first choice is the default."""
+    choices = choices or ("text", "json")
+    kind = click.Choice(choices, case_sensitive=False)
+    return click.option("--output-format", type=kind, default=choices[0], show_default=True)
+
+
+def load_module(name: str) -> ModuleType:
+    """Import a user's module, by its dotted name or the path of its file."""
+    path = Path(name).resolve()
+    is_file = path.suffix.lower() == ".py"
+    sys.path.insert(0, str(path.parent if is_file else Path.cwd()))
+    try:
+        spec = util.spec_from_file_location(f"_policyloop_user_{path.stem}", path) if is_file else None
+        if spec is None or spec.loader is None:
+            return import_module(name)
+        module = sys.modules[spec.name] = util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+    except Exception as error:
+        raise Problem(f"cannot import {name}: {type(error).__name__}: {error}") from error
+    return module
+
+
+def load_tools(path: str) -> list[Any]:
+    """A Python file's `TOOLS` or `tools` list, or else its public functions and tool objects."""
+    module = load_module(path)
+    names = vars(module)
+    for listed in ("TOOLS", "tools"):
+        if isinstance(names.get(listed), list | tuple):
+            return list(names[listed])
+
+    from policyloop.loop.tools import is_tool_of
+
+    found = [value for name, value in names.items() if name != "main" and name[0] != "_" and is_tool_of(module, value)]
+    if not found:
+        raise Problem(f"{path} has no tools: define public functions, or a list named TOOLS")
+    return found
