@@ -1,0 +1,110 @@
+"""Takes stored letters to their targets, at least once each."""
+
+import atexit
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+
+from policyloop.dlq.database import Database
+from policyloop.dlq.errors import StoreError
+from policyloop.dlq.rows import SELECT_BODY, decode, escape
+from policyloop.dlq.targets import connect
+from policyloop.dlq.urls import redact
+
+RESERVED = 60.0  # seconds for which other processes leave a letter to the one that is sending it
+POLL = 1.0
+MAX_BACKOFF = 30.0
+AT_EXIT = 3.0
+_READY = "deliver_to = ? AND lease_until <= NOW AND deliver_at <= NOW + ?"
+
+
+def deliver(database: Database, url: str, *, everything: bool = False) -> Iterator[str]:
+    """Send a target's due letters over one connection, yielding their ids. The first failure is raised."""
+    ready = (redact(url), RESERVED if everything else 0.0)
+    due = database.read(f"SELECT id FROM policyloop_letters WHERE {_READY} ORDER BY deliver_at, created_at", *ready)
+    with ExitStack() as stack:
+        send = None
+        for (letter_id,) in due:
+            update = "UPDATE policyloop_letters SET {} WHERE id = ?".format
+            reserve = update("deliver_at = NOW + ?") + f" AND {_READY} RETURNING created_at"
+            if not database.change(reserve, RESERVED, letter_id, *ready):
+                continue
+            try:
+                if body := database.read(SELECT_BODY, letter_id):
+                    send = send or stack.enter_context(connect(url))
+                    send(decode(body))
+            except StoreError as error:  # to the back of the line, so that one bad letter blocks no other
+                database.change(update("deliver_at = NOW, delivery_error = ?"), escape(str(error)), letter_id)
+                raise
+            database.change(update("deliver_to = NULL, delivery_error = ''") + " AND lease_until <= NOW", letter_id)
+            yield letter_id
+
+
+class Courier:
+    """A thread for each target, so that a slow one delays no other. It lives while the target is owed a letter."""
+
+    def __init__(self, database: Database, url: str) -> None:
+        self._database = database
+        self._url = url
+        self._changed = threading.Condition()
+        self._asked = 0
+        self._running = self._failing = self._closing = False
+        _couriers.add(self)
+
+    def wake(self) -> None:
+        with self._changed:
+            self._asked += 1
+            self._closing = False
+            if not self._failing:
+                self._changed.notify_all()
+            if not self._running:
+                with suppress(RuntimeError):  # no thread can start, but the letter is stored, and waits
+                    threading.Thread(target=self._work, name="policyloop-courier", daemon=True).start()
+                    self._running = True
+
+    def close(self, deadline: float) -> None:
+        """One last try, given up at the deadline."""
+        with self._changed:
+            self._asked += 1
+            self._closing = True
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: not self._running, deadline - time.monotonic())
+
+    def _work(self) -> None:
+        backoff = POLL / 4
+        while True:
+            serving = self._asked
+            try:
+                for _ in deliver(self._database, self._url):
+                    self._failing, backoff = False, POLL / 4
+                owed = "SELECT 1 FROM policyloop_letters WHERE deliver_to = ? LIMIT 1"
+                more, self._failing = bool(self._database.read(owed, redact(self._url))), False
+            except StoreError as error:
+                if not self._failing:
+                    _warn(error)
+                more, self._failing, backoff = True, True, min(backoff * 2, MAX_BACKOFF)
+            with self._changed:
+                if serving == self._asked and (self._closing or not more):
+                    self._running = False
+                    self._changed.notify_all()
+                    return
+                if not self._closing and (self._failing or serving == self._asked):
+                    self._changed.wait(backoff if self._failing else POLL)
+
+
+def _warn(error: StoreError) -> None:
+    from loguru import logger
+
+    logger.warning("Dead letters wait in the store: {}", error)
+
+
+_couriers: weakref.WeakSet[Courier] = weakref.WeakSet()
+
+
+@atexit.register
+def _last_round() -> None:
+    deadline = time.monotonic() + AT_EXIT
+    for courier in list(_couriers):
+        courier.close(deadline)

@@ -1,0 +1,89 @@
+"""All that differs between SQLite and PostgreSQL."""
+
+import os
+import re
+import sqlite3
+from pathlib import Path
+from typing import Any, Protocol
+
+from policyloop.dlq.urls import kind_of
+
+WAIT = 20  # seconds that a statement may take, locks included
+
+
+class Driver(Protocol):
+    connections: int
+    placeholder: str
+    now: str  # leases go by the database's clock, as the clocks of replicas differ
+    begin_read: str
+    begin_write: str
+    lock_schema: str
+    find_schema: str
+
+    def connect(self) -> Any: ...
+    def is_passing(self, error: Exception) -> bool: ...
+
+
+class SQLite:
+    connections = 1
+    placeholder = "?"
+    now = "((julianday('now') - 2440587.5) * 86400)"
+    begin_read = "BEGIN"
+    begin_write = lock_schema = "BEGIN IMMEDIATE"
+    find_schema = "SELECT 1 FROM sqlite_master WHERE name = 'policyloop_format'"
+
+    def __init__(self, url: str) -> None:
+        name = re.sub(r"^[^:]*:(///?)?", "", url)
+        if name in ("", ":memory:"):
+            raise ValueError("a SQLite URL must name a file: sqlite:///relative.db or sqlite:////absolute.db")
+        self.path = Path(name).expanduser().absolute()
+
+    def connect(self) -> sqlite3.Connection:
+        self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not self.path.exists():  # closing a second descriptor of an open database would drop its locks
+            os.close(os.open(self.path, os.O_CREAT | os.O_WRONLY, 0o600))
+        connection = sqlite3.connect(self.path, timeout=WAIT, isolation_level=None, check_same_thread=False)
+        try:
+            connection.executescript("PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL; PRAGMA secure_delete=ON")
+        except sqlite3.Error:
+            connection.close()
+            raise
+        return connection
+
+    def is_passing(self, error: Exception) -> bool:
+        return getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY")
+
+
+class Postgres:
+    connections = 4
+    placeholder = "%s"
+    now = "date_part('epoch', statement_timestamp())"
+    # LOCAL, so that the limits work through a connection pooler.
+    begin_read = begin_write = (
+        f"BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL statement_timeout = '{WAIT}s';"
+        f" SET LOCAL idle_in_transaction_session_timeout = '{WAIT}s'"
+    )
+    lock_schema = f"{begin_write}; SELECT pg_advisory_xact_lock(hashtext('policyloop_format'))"
+    find_schema = "SELECT 1 FROM pg_tables WHERE tablename = 'policyloop_format' AND schemaname = current_schema()"
+
+    def __init__(self, url: str) -> None:
+        self._url = "postgresql:" + url.partition(":")[2]
+
+    def connect(self) -> Any:
+        import psycopg
+
+        defaults: dict[str, Any] = {"connect_timeout": 5, "tcp_user_timeout": WAIT * 1000, "keepalives_idle": WAIT}
+        options = defaults | psycopg.conninfo.conninfo_to_dict(self._url)
+        return psycopg.connect(autocommit=True, prepare_threshold=None, **options)
+
+    def is_passing(self, error: Exception) -> bool:
+        import psycopg
+
+        return isinstance(error, psycopg.OperationalError)
+
+
+def driver_for(url: str) -> Driver:
+    kind = kind_of(url)
+    if kind not in ("sqlite", "postgres"):
+        raise ValueError("a store is a sqlite: or postgresql: URL; a queue can only be a target")
+    return SQLite(url) if kind == "sqlite" else Postgres(url)

@@ -1,0 +1,79 @@
+"""The store: where letters, pauses and checkpoints are committed before anything else is done with them."""
+
+import os
+import threading
+import time
+
+from policyloop.dlq.courier import AT_EXIT, Courier
+from policyloop.dlq.database import Database
+from policyloop.dlq.errors import NoSuchLetter, StoreError
+from policyloop.dlq.hold import Heart, Hold
+from policyloop.dlq.letter import Letter
+from policyloop.dlq.rows import SELECT_BODY, Record, decode, escape
+
+
+class Store:
+    """SQLite or PostgreSQL, shared by any number of threads and processes. Nothing is opened until it is used."""
+
+    def __init__(self, url: str | None = None) -> None:
+        self._url = (url or os.environ.get("POLICYLOOP_STORE", "")).strip()
+        self._folder = os.environ.get("POLICYLOOP_STATE_DIR", "").strip()
+        self.explicit = bool(self._url)
+        self._lock = threading.RLock()
+        self._database: Database | None = None
+        self._workers: dict[int, tuple[Heart, dict[str, Courier]]] = {}
+
+    @property
+    def database(self) -> Database:
+        with self._lock:
+            if self._database is None:
+                try:
+                    self._database = Database(self._url or self._default_url())
+                except (ValueError, RuntimeError) as error:
+                    raise StoreError(f"cannot use the store: {error}") from None
+            return self._database
+
+    def check(self) -> None:
+        """Raise StoreError now if a letter could not be written later."""
+        self.database.change("UPDATE policyloop_format SET version = version")
+
+    def put(self, letter: Letter, target_url: str | None = None) -> None:
+        """Commit the letter, then deliver it in the background. `target_url` has its `${VARIABLES}` unexpanded."""
+        record = Record(letter, target_url)
+        self.database.write(record.save)
+        self.deliver_to(record.target_url)
+
+    def get(self, letter_id: str) -> Letter:
+        if rows := self.database.read(SELECT_BODY, escape(letter_id)):
+            return decode(rows)
+        raise NoSuchLetter(f"there is no letter {letter_id!r} in {self.database.name}")
+
+    def hold(self, lease: float) -> Hold:
+        """A hold for one run that resumes or checkpoints. It lapses `lease` seconds after the process dies."""
+        return Hold(self.database, lease, self._threads()[0], self.deliver_to)
+
+    def deliver_to(self, target_url: str | None) -> None:
+        """Start sending, in the background, whatever the store owes this target."""
+        if target_url:
+            with self._lock:
+                couriers = self._threads()[1]
+                if target_url not in couriers:
+                    couriers[target_url] = Courier(self.database, target_url)
+            couriers[target_url].wake()
+
+    def close(self) -> None:
+        """Give deliveries a brief last try and close the connections. Using the store again reopens it."""
+        if self._database:
+            deadline = time.monotonic() + AT_EXIT
+            for courier in list(self._threads()[1].values()):
+                courier.close(deadline)
+            self._database.close()
+
+    def _threads(self) -> tuple[Heart, dict[str, Courier]]:
+        """By process, since threads do not survive a fork."""
+        return self._workers.get(os.getpid()) or self._workers.setdefault(os.getpid(), (Heart(self.database), {}))
+
+    def _default_url(self) -> str:
+        from platformdirs import user_state_dir
+
+        return f"sqlite:///{self._folder or user_state_dir('policyloop', appauthor=False)}/letters.db"

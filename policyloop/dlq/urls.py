@@ -1,0 +1,57 @@
+"""The URLs of stores and targets, and keeping their passwords out of sight."""
+
+import os
+import re
+from importlib.util import find_spec
+from urllib.parse import unquote
+
+_VARIABLE = re.compile(r"\$\{(\w+)\}")
+_PASSWORDS = (re.compile(r"(://[^:/@]*:)(.+)(?=@)", re.S), re.compile(r"(?i)(password=)([^&]+)"))
+_KINDS = {
+    "sqlite": "sqlite",
+    "postgres": "postgres",
+    "postgresql": "postgres",
+    "amqp": "rabbitmq",
+    "amqps": "rabbitmq",
+    "http": "sqs",
+    "https": "sqs",
+}
+_LIBRARIES = {"postgres": "psycopg", "rabbitmq": "pika", "sqs": "boto3"}
+HIDDEN = "***"
+
+
+def expand(url: str) -> str:
+    def value(match: re.Match[str]) -> str:
+        if not os.environ.get(match[1], "").strip():
+            raise ValueError(f"the environment variable {match[1]} is not set")
+        return os.environ[match[1]].strip()
+
+    return _VARIABLE.sub(value, url).strip()
+
+
+def kind_of(url: str) -> str:
+    """Which driver serves the URL; it is also the name of its extra."""
+    scheme = re.match(r"([a-z0-9]+)(\+\w+)?:", url.lower())  # SQLAlchemy's "+driver" is ignored
+    if scheme is None or scheme[1] not in _KINDS:
+        found = f"unknown URL scheme {scheme[0]!r}" if scheme else "the URL has no scheme"
+        raise ValueError(f"{found}: use sqlite:///FILE, postgresql://... or, for a target, amqp://... or an SQS URL")
+    kind = _KINDS[scheme[1]]
+    if kind in _LIBRARIES and find_spec(_LIBRARIES[kind]) is None:
+        raise ValueError(f"a {scheme[0]} URL needs {_LIBRARIES[kind]}: pip install 'policyloop[{kind}]'")
+    return kind
+
+
+def redact(url: str) -> str:
+    """The URL with no password in it; a `${VARIABLE}` in a password's place stays."""
+    for pattern in _PASSWORDS:
+        url = pattern.sub(lambda match: match[0] if _VARIABLE.fullmatch(match[2]) else match[1] + HIDDEN, url)
+    return url
+
+
+def describe(error: BaseException, url: str) -> str:
+    """A driver's error on one line. Drivers quote pieces of a URL that they misread, so pieces are hidden too."""
+    text = " ".join(str(error).split()) or repr(error)
+    for password in (match[2] for pattern in _PASSWORDS for match in pattern.finditer(url)):
+        for secret in filter(None, (password, unquote(password), *re.split(r"[@/:?#&=\s]", password))):
+            text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", HIDDEN, text)
+    return text

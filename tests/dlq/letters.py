@@ -1,0 +1,51 @@
+"""Letters for tests, and waiting on other threads."""
+
+import time
+
+from policyloop.dlq import VERSION, new_id
+
+
+def make_letter(**fields):
+    letter_id = fields.get("id") or new_id()
+    call = {"type": "tool_use", "id": "toolu_1", "name": "lookup", "input": {"order": "A-17"}}
+    result = {"type": "tool_result", "tool_use_id": "toolu_1", "is_error": True, "content": "503 from the vendor"}
+    decision = {"turn": 1, "tool": "lookup", "call_id": "toolu_1", "kind": "unavailable", "error": "503", "wait": 0}
+    return {
+        "version": VERSION,
+        "id": letter_id,
+        "first_id": letter_id,
+        "created_at": time.time(),
+        "run_id": "run_1",
+        "status": "tripped",
+        "rule": "vendor-down",
+        "reason": "The vendor is down.",
+        "tool": "lookup",
+        "diagnostic": "503 from the vendor",
+        "target": "default",
+        "unknown_write": False,
+        "policy": {"name": "support", "revision": "1f3a9c"},
+        "context": {"tenant": "acme"},
+        "messages": [
+            {"role": "user", "content": "Where is order A-17?"},
+            {"role": "assistant", "content": [{"type": "text", "text": "Let me look."}, call]},
+            {"role": "user", "content": [result]},
+        ],
+        "system": None,
+        "tools": [{"name": "lookup", "input_schema": {"type": "object"}}],
+        "request": {"model": "claude-sonnet-5-6", "max_tokens": 1024},
+        "decisions": [
+            decision | {"action": "retry", "rule": "transient", "reason": "It may pass.", "attempt": 1, "wait": 0.5},
+            decision | {"action": "trip", "rule": "vendor-down", "reason": "The vendor is down.", "attempt": 2},
+        ],
+        "first_message": 1,
+        "pending": None,
+        "run": {"turn": 1, "tool_calls": 1, "total_tokens": 420, "seconds": 1.5},
+    } | fields
+
+
+def eventually(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return found
