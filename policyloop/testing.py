@@ -20,6 +20,8 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import httpx2
 
+from policyloop.core.schema import strict_problems
+
 if TYPE_CHECKING:
     import anthropic
 
@@ -39,8 +41,6 @@ _ERROR_TYPES = {
     529: "overloaded_error",
 }
 _SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
-_NOT_STRICT = {"oneOf", "not", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
-_NOT_STRICT |= {"minLength", "maxLength", "maxItems"}
 
 
 @dataclass(frozen=True)
@@ -219,7 +219,7 @@ def _serve(step: Raw) -> httpx2.Response:
 def _events(message: Json, turn: Reply) -> Iterator[Json]:
     content = message["content"]
     stop = {key: value for key, value in message.items() if key.startswith("stop_") or key == "container"}
-    unfinished = {"content": [], "usage": {**message["usage"], "output_tokens": 1}, **dict.fromkeys(stop)}
+    unfinished: Json = {"content": [], "usage": {**message["usage"], "output_tokens": 1}, **dict.fromkeys(stop)}
     yield {"type": "message_start", "message": {**message, **unfinished}}
     calls = [index for index, block in enumerate(content) if block["type"] == "tool_use"]
     breaks_at = None if turn.ending == "whole" else max(calls, default=len(content) - 1)
@@ -300,27 +300,7 @@ def _tool_problems(request: Json) -> Iterator[str]:
         if schema.keys() & {"oneOf", "anyOf", "allOf"}:
             yield f"tools.{index}.input_schema: oneOf, anyOf and allOf are not supported at the root"
         if tool.get("strict"):
-            yield from (f"tools.{index}: strict refuses {what}" for what in _unstrict(schema, schema, ("#",)))
-
-
-def _unstrict(node: Any, root: Json, entered: tuple[str, ...]) -> Iterator[str]:
-    if not isinstance(node, dict):
-        return
-    yield from sorted(node.keys() & _NOT_STRICT)
-    if node.get("type") == "object" and node.get("additionalProperties") is not False:
-        yield "an object that is not closed"
-    if (ref := node.get("$ref")) in entered:
-        yield "recursion"
-    elif ref:
-        definitions = {**root.get("definitions", {}), **root.get("$defs", {})}
-        yield from _unstrict(definitions.get(ref.rpartition("/")[2]), root, (*entered, ref))
-    for child in (
-        *node.get("properties", {}).values(),
-        node.get("items"),
-        *node.get("anyOf", ()),
-        *node.get("allOf", ()),
-    ):
-        yield from _unstrict(child, root, entered)
+            yield from (f"tools.{index}: strict refuses {what}" for what in strict_problems(schema))
 
 
 def _content_problems(request: Json) -> Iterator[str]:
