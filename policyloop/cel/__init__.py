@@ -1,0 +1,41 @@
+"""The Common Expression Language: parse, check, plan, evaluate."""
+
+from policyloop.cel.errors import CelError, Problem
+from policyloop.cel.program import Program, compile
+from policyloop.cel.tree import Reference
+from policyloop.cel.types import (
+    BOOL,
+    DOUBLE,
+    DURATION,
+    DYN,
+    INT,
+    STRING,
+    Struct,
+    Type,
+    fields,
+    list_of,
+    map_of,
+    record,
+    type_of,
+)
+
+__all__ = [
+    "BOOL",
+    "DOUBLE",
+    "DURATION",
+    "DYN",
+    "INT",
+    "STRING",
+    "CelError",
+    "Problem",
+    "Program",
+    "Reference",
+    "Struct",
+    "Type",
+    "compile",
+    "fields",
+    "list_of",
+    "map_of",
+    "record",
+    "type_of",
+]

@@ -1,0 +1,109 @@
+"""A compiled expression."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from types import MappingProxyType
+from typing import Any
+
+from policyloop.cel.checker import check
+from policyloop.cel.errors import CelError, fault
+from policyloop.cel.limits import MAX_STEPS, Frame
+from policyloop.cel.parser import parse
+from policyloop.cel.planner import Planner
+from policyloop.cel.steps import Step
+from policyloop.cel.tree import Node, Reference, variable_paths
+from policyloop.cel.types import DYN, Type
+from policyloop.cel.values import TYPE_NAMES, conforms, export, kind_of
+
+_NO_BINDINGS: Mapping[str, Any] = MappingProxyType({})
+
+
+def compile(source: str, variables: Mapping[str, Type] | None = None, *, expect: Type | None = None) -> "Program":
+    """Compile an expression, or raise a CelError with every problem. Without `variables`, any name is dynamic."""
+    if not isinstance(source, str):
+        raise fault("syntax-error", f"an expression is text, not {type(source).__name__}", "put it in quotes")
+    try:
+        tree, frame = parse(source), [MAX_STEPS]
+        check(tree, variables, expect, frame)
+        return Program(source, tree, frozenset(TYPE_NAMES).difference(variables or ()), expect or DYN, frame)
+    except RecursionError:
+        raise fault("too-deep", "the expression nests too deeply", "split it into several rules") from None
+
+
+class Program:
+    """An expression that is ready to run. It never changes, so threads may share it."""
+
+    def __init__(self, source: str, tree: Node, type_names: frozenset[str], expect: Type, frame: Frame) -> None:
+        self.source = source
+        self._tree, self._type_names, self._expect = tree, type_names, expect
+        planner = Planner(type_names, frame)
+        self._run = planner.plan(tree, {})
+        self._frame: Frame = [MAX_STEPS] + [None] * planner.slots
+        # Results of these classes need no conversion and no check.
+        self._ready = tuple(cls for cls in (bool, int, float, str) if conforms(cls(), expect) and not expect.choices)
+        self._paths = list(variable_paths(tree, type_names))
+        self.references = tuple(map(_reference, self._paths))
+        self.is_constant = self._run in planner.constants or not self._paths
+
+    def __repr__(self) -> str:
+        return f"Program({self.source!r})"
+
+    def evaluate(self, bindings: Mapping[str, Any] = _NO_BINDINGS) -> Any:
+        """The expression's value. Nothing but CelError is raised."""
+        frame = self._frame.copy()
+        try:
+            value = self._run(bindings, frame)
+            return value if type(value) in self._ready else self._finish(frame, value)
+        except Exception as error:
+            raise self._tree.blame(error) from error.__cause__ or error
+
+    def _finish(self, frame: Frame, value: object) -> Any:
+        result = export(frame, value)
+        if not conforms(result, self._expect):
+            message = f"expected {self._expect}, found {kind_of(value)}"
+            raise fault("type-mismatch", message, f"make it a value of type {self._expect}")
+        return result
+
+    def explain(self, bindings: Mapping[str, Any] = _NO_BINDINGS) -> list[tuple[str, object]]:
+        """The text and value of each term and variable path that was evaluated, in source order.
+
+        The value of one that failed is its CelError.
+        """
+        wanted, seen = {*_terms(self._tree), *self._paths}, dict[Node, object]()
+
+        def watch(node: Node, step: Step) -> Step:
+            def watched(bindings: Any, frame: Frame) -> Any:
+                try:
+                    seen[node] = step(bindings, frame)
+                except CelError as error:
+                    seen[node] = error
+                    raise
+                return seen[node]
+
+            return watched if node in wanted else step
+
+        with suppress(Exception):  # What failed is in `seen`.
+            Planner(self._type_names, [MAX_STEPS], watch).plan(self._tree, {})(bindings, self._frame.copy())
+        explained, frame = dict[str, object](), [MAX_STEPS]
+        for node in sorted(seen, key=lambda node: (node.span[0], -node.span[1])):
+            text, value = self.source[slice(*node.span)], seen[node]
+            try:
+                explained[text] = value if isinstance(value, CelError) else export(frame, value)
+            except Exception as error:
+                explained[text] = node.blame(error)
+        return list(explained.items())
+
+
+def _reference(node: Node) -> Reference:
+    root, selections = node.unwind()
+    segments = [root, *selections]
+    return Reference(tuple(each.value for each in segments), tuple(each.token[0] for each in segments))
+
+
+def _terms(node: Node) -> Iterator[Node]:
+    """The parts that `&&`, `||` and `? :` join."""
+    if node.kind in ("logic", "conditional"):
+        for child in node.children:
+            yield from _terms(child)
+    else:
+        yield node
