@@ -1,0 +1,23 @@
+"""TOML to an immutable, compiled `Policy`, with the source position of every mistake."""
+
+from policyloop.policy.findings import Finding, PolicyError
+from policyloop.policy.loader import load, loads
+from policyloop.policy.model import Breaker, Budget, Fingerprint, Policy, RetryClass, Rule, ToolPolicy
+from policyloop.policy.template import Template
+from policyloop.policy.watcher import Watcher
+
+__all__ = [
+    "Breaker",
+    "Budget",
+    "Finding",
+    "Fingerprint",
+    "Policy",
+    "PolicyError",
+    "RetryClass",
+    "Rule",
+    "Template",
+    "ToolPolicy",
+    "Watcher",
+    "load",
+    "loads",
+]

@@ -1,0 +1,53 @@
+"""The values that a host passes to each run, and their check against what the policy declares."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from policyloop.policy.findings import PolicyError, closest
+
+TYPES: dict[str, type | tuple[type, ...]] = {
+    "bool": bool,
+    "int": int,
+    "double": float,
+    "string": str,
+    "list": (list, tuple),
+    "map": Mapping,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class ContextValue:
+    """A value with no default is required."""
+
+    type: str
+    default: Any = None
+
+
+def type_name(value: object) -> str:
+    return next((name for name, kind in TYPES.items() if isinstance(value, kind)), type(value).__name__)
+
+
+def widen(value: Any, wanted: str) -> Any:
+    """A whole number serves where a double is wanted."""
+    return float(value) if (type_name(value), wanted) == ("int", "double") else value
+
+
+def check_context(declared: Mapping[str, ContextValue], given: Mapping[str, Any] | None) -> dict[str, Any]:
+    if not isinstance(given, Mapping | None):
+        raise PolicyError(f"context must be a mapping, not {type_name(given)}")
+    values, problems = dict(given or {}), []
+    absent = [name for name in declared if name not in values]
+    for name in values:
+        # A misspelt key would leave its default silently in force.
+        if absent and name not in declared and (meant := closest(str(name), absent, cutoff=0.75)):
+            problems.append(f"context.{name} is not declared by the policy: did you mean `{meant}`?")
+    for name, wanted in declared.items():
+        value = values[name] = widen(values.get(name, wanted.default), wanted.type)
+        if value is None and name in absent:
+            problems.append(f"context.{name} is required: pass a value of type {wanted.type}")
+        elif type_name(value) != wanted.type:
+            problems.append(f"context.{name} must be of type {wanted.type}, not {type_name(value)}")
+    if problems:
+        raise PolicyError("\n".join(problems))
+    return values

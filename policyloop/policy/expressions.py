@@ -1,0 +1,79 @@
+"""Compile a policy's CEL, each expression in the scope where it stands, and place its faults in the file."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from policyloop import cel
+from policyloop.policy.findings import Finding
+from policyloop.policy.model import Setting
+from policyloop.policy.source import Place
+from policyloop.policy.template import Template, placeholders
+from policyloop.policy.variables import SCOPES, VARIABLES
+
+ANYWHERE = "anywhere"
+
+
+@dataclass(frozen=True, slots=True)
+class Expression:
+    """A program, how far into the string at `place` it starts, and the tool patterns it is for (none: all)."""
+
+    program: cel.Program
+    place: Place
+    offset: int
+    tools: tuple[str, ...]
+
+
+class Expressions:
+    def __init__(self, declared: Mapping[str, cel.Type], findings: list[Finding]) -> None:
+        self.compiled: list[Expression] = []
+        self._findings = findings
+        self._programs: dict[tuple[str, str, cel.Type | None], cel.Program] = {}
+        types = {name: cel.type_of(struct) for name, struct in VARIABLES.items()}
+        self._scopes = {
+            scope: {**declared, **{name: types[name] for name in names}}
+            for scope, names in {**SCOPES, ANYWHERE: tuple(types)}.items()
+        }
+
+    def program(
+        self, setting: Setting, scope: str, expect: cel.Type | None = None, tools: tuple[str, ...] = (), offset: int = 0
+    ) -> cel.Program | None:
+        key = (setting.value, scope, expect)
+        try:
+            if key not in self._programs:
+                self._programs[key] = cel.compile(setting.value, self._scopes[scope], expect=expect)
+        except cel.CelError as error:
+            self._findings += (self._finding(problem, setting, scope, offset) for problem in error.problems)
+            return None
+        self.compiled.append(Expression(self._programs[key], setting.place, offset, tools))
+        return self._programs[key]
+
+    def template(self, name: str, setting: Setting, scope: str, tools: tuple[str, ...] = ()) -> Template:
+        text, done = setting.value, 0
+        parts: list[str | cel.Program] = []
+        for start, end in placeholders(text):
+            if end is None:
+                help = 'end it with }}, or write {{ "{{" }} for the braces themselves'
+                self._findings.append(
+                    setting.place.finding("bad-placeholder", "`{{` is never closed", help, within=(start - 2, 2))
+                )
+                break
+            program = self.program(Setting(text[start:end], setting.place), scope, None, tools, start)
+            parts += [text[done : start - 2], program or ""]
+            done = end + 2
+        return Template(name, text, (*parts, text[done:]))
+
+    def fields_read(self, variable: str) -> set[str | None]:
+        """The fields of a variable that expressions read, with None if one takes it whole."""
+        paths = (reference.path for program in self._programs.values() for reference in program.references)
+        return {path[1] if len(path) > 1 else None for path in paths if path[0] == variable}
+
+    def _finding(self, problem: cel.Problem, setting: Setting, scope: str, offset: int) -> Finding:
+        name, message, help = problem.name, problem.message, problem.help or "see the manual's page on expressions"
+        word = setting.value[problem.offset : problem.offset + problem.length]
+        if name == "unknown-variable" and word in VARIABLES:
+            name, message = "unavailable-variable", f"`{word}` is not available in scope `{scope}`"
+            homes = " or ".join(f"`{other}`" for other, names in SCOPES.items() if word in names)
+            help = f"it needs {homes}; here there are " + ", ".join(sorted(self._scopes[scope]))
+        return setting.place.finding(name, message, help, within=(offset + problem.offset, problem.length))

@@ -1,0 +1,84 @@
+"""Load a policy. Each stage goes on past a mistake, so that one pass finds them all."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+
+from policyloop.policy.draft import Draft
+from policyloop.policy.expressions import ANYWHERE
+from policyloop.policy.findings import PolicyError, in_order
+from policyloop.policy.layers import Layers
+from policyloop.policy.model import Budget, Mcp, ModelPolicy, Policy, Recovery, nest
+from policyloop.policy.rules import compile_rules
+from policyloop.policy.tools import compile_patterns, compile_retry
+
+# The hints that the engine sends itself, and the scope of each.
+ENGINE_HINTS = {"summary": "run", "resume": "run", "cut-off": "tool_error", "outcome-unknown": "tool_error"}
+
+
+def load(path: str | os.PathLike[str]) -> Policy:
+    """Load a policy's file, or `builtin:NAME`. Raises `PolicyError` with every mistake."""
+    layers = Layers()
+    layers.add_file(os.fspath(path))
+    return build(layers)
+
+
+def loads(text: str) -> Policy:
+    """Load a policy from its text. Paths in `extends` start from the working directory."""
+    layers = Layers()
+    layers.add_text(text)
+    return build(layers)
+
+
+def build(layers: Layers) -> Policy:
+    draft = Draft(layers)
+    policy = assemble(draft)
+    if draft.findings:
+        raise PolicyError(in_order(draft.findings))
+    return policy
+
+
+def assemble(draft: Draft) -> Policy:
+    """If this leaves `draft.findings`, the policy lacks the parts at fault, and is fit only for lint."""
+    layers, own = draft.layers, list(draft.layers)[-1]
+    budget, model = layers.merged("budget"), layers.merged("model")
+    if "dlq" in budget:
+        draft.refer("dlq", budget["dlq"].value, budget["dlq"].place)
+    retry, rules, patterns = compile_retry(draft), compile_rules(draft), compile_patterns(draft)
+    hints = {rule.hint.name: rule.hint for rule in rules if rule.hint} | {
+        name: draft.expressions.template(name, setting, ENGINE_HINTS.get(name, ANYWHERE))
+        for name, setting in draft.hints.items()
+        if name in ENGINE_HINTS or ("hints", name) not in draft.used
+    }
+    draft.used |= {("hints", name) for name in ENGINE_HINTS}
+    draft.check_misspelt_params()
+    return Policy(
+        name=own.data.get("name", Path(own.source.file).stem.strip("<>")),
+        revision=_revision(layers),
+        files=tuple(layer.source.file for layer in layers),
+        params=draft.params,
+        context=draft.context,
+        budget=Budget(**nest(budget)),
+        model=ModelPolicy(
+            retry=tuple(retry[name] for name in draft.classes(model["retry"]).value if name in retry),
+            cache=model["cache"].value,
+        ),
+        recovery=Recovery(**nest(layers.merged("recovery"))),
+        mcp=Mcp(**nest(layers.merged("mcp"))),
+        redact=tuple(nest(layers.merged("redact")).get("patterns", ())),
+        prices={name: nest(entry) for name, entry in draft.tables("prices", "input_mtok", "output_mtok").items()},
+        targets={name: entry["url"].value for name, entry in draft.tables("dlq", "url").items()},
+        hints=hints,
+        retry=retry,
+        rules=rules,
+        uses_cost="max_cost_usd" in budget or bool(draft.expressions.fields_read("run") & {"cost_usd", None}),
+        effects={name: draft.classes(entry["retry"]) for name, entry in draft.tables("effects").items()},
+        patterns=patterns,
+    )
+
+
+def _revision(layers: Layers) -> str:
+    """A hash of what the files say: layout, comments and the files' own paths do not count."""
+    content = [{key: value for key, value in layer.data.items() if key != "extends"} for layer in layers]
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:12]

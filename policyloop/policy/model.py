@@ -1,0 +1,222 @@
+"""A loaded policy: merged, checked, compiled and immutable. Durations are seconds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING, Any, Literal
+
+from policyloop.policy import globs
+from policyloop.policy.context import ContextValue, check_context
+from policyloop.policy.source import Place
+
+if TYPE_CHECKING:
+    from policyloop.cel import Program
+    from policyloop.policy.template import Template
+    from policyloop.policy.variables import Effect
+
+Event = Literal["tool_call", "tool_error", "turn"]
+Action = Literal["trip", "summarize", "feedback", "ask", "warn"]
+
+# The actions of each event, in the order in which its rules are tried.
+ACTIONS: dict[Event, tuple[Action, ...]] = {
+    "tool_call": ("trip", "summarize", "feedback", "ask"),
+    "tool_error": ("trip", "summarize", "feedback"),
+    "turn": ("trip", "summarize", "warn"),
+}
+
+_FINGERPRINT_INPUTS = ("fingerprint.ignore", "fingerprint.only", "fingerprint.key")
+
+
+@dataclass(frozen=True, slots=True)
+class Setting:
+    """A value as the policy uses it, and where it was set."""
+
+    value: Any
+    place: Place
+
+
+@dataclass(frozen=True, slots=True)
+class RetryClass:
+    name: str
+    when: Program
+    max_attempts: int
+    initial_backoff: float
+    max_backoff: float
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Rule:
+    """`tools` is empty for a rule that applies to every tool, and `reason` for one that gives none."""
+
+    id: str
+    on: Event
+    action: Action
+    tools: tuple[str, ...]
+    when: Program | None
+    hint: Template | None
+    reason: str
+    dlq: str | None
+    place: Place
+
+    def applies_to(self, tool: str) -> bool:
+        return not self.tools or any(globs.matches(pattern, tool) for pattern in self.tools)
+
+
+@dataclass(frozen=True, slots=True)
+class Budget:
+    on_exhausted: Literal["summarize", "trip"]
+    summary_tokens: int
+    max_turns: int | None = None
+    max_tool_calls: int | None = None
+    max_total_tokens: int | None = None
+    max_cost_usd: float | None = None
+    max_duration: float | None = None
+    max_depth: int | None = None
+    dlq: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class ModelPolicy:
+    retry: tuple[RetryClass, ...]
+    cache: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Recovery:
+    checkpoints: bool
+    lease: float
+
+
+@dataclass(frozen=True, slots=True)
+class Mcp:
+    trust_annotations: bool
+    idle_reset: float
+
+
+@dataclass(frozen=True, slots=True)
+class Fingerprint:
+    """At most one of `ignore`, `only` and `key` is set. The first two hold dotted paths, such as `"meta.trace"`."""
+
+    ignore: tuple[str, ...] = ()
+    only: tuple[str, ...] = ()
+    key: Program | None = None
+    result: Program | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Breaker:
+    failures: int
+    cooldown: float
+    key: Program | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class ToolPolicy:
+    """All that holds for one tool. `settings` says where each value came from, by keys such as `"breaker.key"`."""
+
+    name: str
+    effect: Effect
+    timeout: float
+    retry: tuple[RetryClass, ...]
+    max_result_chars: int
+    on_unknown: Literal["refuse", "ask", "warn"]
+    fingerprint: Fingerprint
+    breaker: Breaker | None
+    call_rules: tuple[Rule, ...]
+    error_rules: tuple[Rule, ...]
+    settings: Mapping[str, Setting] = field(repr=False)
+    max_calls: int | None = None
+    max_concurrency: int | None = None
+    strict: bool = False
+    polling: bool = False
+    inline: bool = False
+    failed_when: Program | None = None
+    idempotency_key: Program | None = None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Policy:
+    """`files` runs from `builtin:default` to the policy's own file. `rules` is in the order to try for each event."""
+
+    name: str
+    revision: str
+    files: tuple[str, ...]
+    params: dict[str, Any]
+    context: Mapping[str, ContextValue]
+    budget: Budget
+    model: ModelPolicy
+    recovery: Recovery
+    mcp: Mcp
+    redact: tuple[str, ...]
+    prices: dict[str, dict[str, float]]
+    targets: Mapping[str, str]
+    hints: Mapping[str, Template]
+    retry: Mapping[str, RetryClass]
+    rules: tuple[Rule, ...]
+    uses_cost: bool
+    effects: Mapping[str, Setting]
+    patterns: Mapping[str, Mapping[str, Setting]]
+
+    def __repr__(self) -> str:
+        return f"<Policy {self.name} {self.revision}>"
+
+    @cached_property
+    def turn_rules(self) -> tuple[Rule, ...]:
+        return tuple(rule for rule in self.rules if rule.on == "turn")
+
+    def check_context(self, given: Mapping[str, Any] | None) -> dict[str, Any]:
+        """A run's context, with the defaults filled in. Raises `PolicyError`."""
+        return check_context(self.context, given)
+
+    def tool(self, name: str, effect: Effect | None = None) -> ToolPolicy:
+        """What holds for a tool. `effect` is what a trusted source says of it, and yields to the policy's own word."""
+        return self._cached_tool(name, effect)
+
+    @cached_property
+    def _cached_tool(self) -> Callable[[str, Effect | None], ToolPolicy]:
+        return lru_cache(maxsize=2048)(self._tool)  # Bounded, because models invent names.
+
+    def _tool(self, name: str, effect: Effect | None) -> ToolPolicy:
+        settings: dict[str, Setting] = {}
+        matching = [pattern for pattern in self.patterns if globs.matches(pattern, name)]
+        for pattern in sorted(matching, key=globs.specificity):
+            override(settings, self.patterns[pattern])
+        if effect and settings["effect"].place.file == self.files[0]:
+            settings["effect"] = Setting(effect, settings["effect"].place)
+        settings.setdefault("retry", self.effects[settings["effect"].value])
+
+        values = nest(settings)
+        values["retry"] = tuple(self.retry[retry] for retry in values["retry"])
+        values["fingerprint"] = Fingerprint(**values.get("fingerprint", {}))
+        values["breaker"] = Breaker(**values["breaker"]) if "breaker" in values else None
+        rules = [rule for rule in self.rules if rule.applies_to(name)]
+        return ToolPolicy(
+            name=name,
+            call_rules=tuple(rule for rule in rules if rule.on == "tool_call"),
+            error_rules=tuple(rule for rule in rules if rule.on == "tool_error"),
+            settings=settings,
+            **values,
+        )
+
+
+def rivals(name: str) -> tuple[str, ...]:
+    """The settings that answer the same question as `name`, itself included."""
+    return _FINGERPRINT_INPUTS if name in _FINGERPRINT_INPUTS else (name,)
+
+
+def override(settings: dict[str, Setting], newer: Mapping[str, Setting]) -> None:
+    for name in newer:
+        for rival in rivals(name):
+            settings.pop(rival, None)
+    settings.update(newer)
+
+
+def nest(settings: Mapping[str, Setting]) -> dict[str, Any]:
+    """The plain values, with `"breaker.key"` as `["breaker"]["key"]`."""
+    values: dict[str, Any] = {}
+    for name, setting in settings.items():
+        table, _, key = name.rpartition(".")
+        (values.setdefault(table, {}) if table else values)[key] = setting.value
+    return values

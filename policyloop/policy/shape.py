@@ -1,0 +1,268 @@
+"""The keys that a policy file may hold. This one declaration feeds the loader and the JSON Schema.
+
+Any key may be left out of a file, since another may set it: what is required is checked after merging.
+"""
+
+import re
+from typing import Annotated, Any, Literal
+
+import re2
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, WithJsonSchema, with_config
+from typing_extensions import TypedDict
+
+from policyloop.policy.context import TYPES, type_name, widen
+from policyloop.policy.findings import suggest
+from policyloop.policy.model import Action, Event
+from policyloop.policy.validation import Invalid, Shape
+from policyloop.policy.variables import Effect
+
+_UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_AMOUNT = r"([0-9]+(?:\.[0-9]+)?)(ms|s|m|h|d)"
+_TARGET = re.compile(r"\$\{|(sqlite|postgres|postgresql|amqps?|https?):", re.IGNORECASE)
+
+
+def parse_duration(text: object) -> float:
+    """Seconds, from a text such as "1h30m"."""
+    if not isinstance(text, str) or not re.fullmatch(f"(?:{_AMOUNT})+", text):
+        raise Invalid("expected a duration with a unit", 'write it like "500ms", "5s", "2m", "1h30m" or "1d"')
+    seconds = sum(float(amount) * _UNITS[unit] for amount, unit in re.findall(_AMOUNT, text))
+    if seconds > 365 * _UNITS["d"]:
+        raise Invalid("is longer than the limit of 365 days", "shorten it")
+    return round(seconds, 9)
+
+
+def _not_zero(seconds: float) -> float:
+    if not seconds:
+        raise Invalid("must be longer than zero", "for no limit in practice, give a long one")
+    return seconds
+
+
+def _version(value: object) -> object:
+    if type(value) is not int or value != 1:
+        raise Invalid("this policyloop reads only version 1", "write `version = 1`, or upgrade policyloop")
+    return value
+
+
+def _rule_id(text: str) -> str:
+    if not re.fullmatch(r"[\w-]+", text):
+        raise Invalid("an id is made of letters, digits, - and _", "rename it; ids with dots are the engine's own")
+    return text
+
+
+def _input_path(text: str) -> str:
+    if not all(text.split(".")):
+        raise Invalid("expected the path of an input field", 'write it like "request_id" or "meta.trace"')
+    return text
+
+
+def _pattern(text: str) -> str:
+    options = re2.Options()
+    options.log_errors = False
+    try:
+        if re2.compile(text, options).search(""):
+            raise Invalid("matches the empty text", "make it match at least one character")
+    except re2.error as error:
+        message = f"bad regular expression: {error.args[0].decode(errors='replace')}"
+        raise Invalid(message, "RE2 has no look-around and no back-references") from None
+    return text
+
+
+def _url(text: str) -> str:
+    if not _TARGET.match(text):
+        raise Invalid("is not a known kind of target", 'use sqlite:, postgresql:, amqp:, an SQS queue URL or "${VAR}"')
+    if "${" in re.sub(r"\$\{[A-Za-z_]\w*\}", "", text):
+        raise Invalid("has a malformed variable", "write it as ${NAME}, with no default value")
+    return text
+
+
+def _plain(value: Any) -> Any:
+    kind = type_name(value)
+    if kind not in TYPES:
+        raise Invalid("dates and times are not supported", "put it in quotes, and read it with timestamp()")
+    if kind == "int" and value.bit_length() > 63:
+        raise Invalid("does not fit in 64 bits", "write it as a float")
+    for item in value.values() if kind == "map" else value if kind == "list" else ():
+        _plain(item)
+    return value
+
+
+def _context_value(value: Any) -> dict[str, Any]:
+    if not isinstance(_plain(value), dict):
+        return {"type": type_name(value), "default": value}
+    for key in value:
+        if key not in ("type", "default"):
+            raise Invalid("unknown key", suggest(key, ("type", "default")), key, name="unknown-key")
+    kind = value.get("type")
+    if not isinstance(kind, str) or kind not in TYPES:
+        raise Invalid("expected the name of a type", suggest(str(kind), TYPES), "type")
+    default = widen(value.get("default"), kind)
+    if default is not None and type_name(default) != kind:
+        raise Invalid(f"expected a value of type {kind}", "change the default or the type", "default")
+    return {"type": kind, "default": default}
+
+
+def _about(description: str) -> Any:
+    return Field(description=description)
+
+
+_DURATION_SCHEMA = WithJsonSchema({"type": "string", "pattern": f"^({_AMOUNT})+$"})
+_CONTEXT_TABLE = {"properties": {"type": {"enum": list(TYPES)}, "default": {}}, "additionalProperties": False}
+_table = with_config(ConfigDict(extra="forbid", strict=True, allow_inf_nan=False))
+
+Wait = Annotated[float, BeforeValidator(parse_duration), _DURATION_SCHEMA]
+Duration = Annotated[float, BeforeValidator(parse_duration), AfterValidator(_not_zero), _DURATION_SCHEMA]
+Count = Annotated[int, Field(ge=0, lt=2**63)]
+Positive = Annotated[int, Field(ge=1, lt=2**63)]
+Dollars = Annotated[float, Field(ge=0)]
+Name = Annotated[str, Field(min_length=1)]
+InputPaths = list[Annotated[str, AfterValidator(_input_path)]]
+Classes = Annotated[list[Name], _about("Retry classes, tried in order.")]
+Target = Annotated[Name, _about("The [dlq] target that takes the letter. A summary leaves one only if this is set.")]
+
+
+@_table
+class Budget(TypedDict, total=False):
+    max_turns: Annotated[Positive, _about("Model requests in a run. A forced summary is one more.")]
+    max_tool_calls: Annotated[Count, _about("Calls started in a run.")]
+    max_total_tokens: Annotated[Positive, _about("Input, output, cache read and cache write tokens.")]
+    max_cost_usd: Annotated[float, Field(gt=0), _about("Dollars, at list prices or those of [prices].")]
+    max_duration: Annotated[Duration, _about("A run's time, without pauses.")]
+    max_depth: Annotated[Count, _about("How deep runs started inside tools may nest.")]
+    on_exhausted: Annotated[Literal["summarize", "trip"], _about("What happens when a budget is spent.")]
+    summary_tokens: Annotated[Positive, _about("Output kept in reserve under a token or dollar budget.")]
+    dlq: Target
+
+
+@_table
+class Model(TypedDict, total=False):
+    retry: Classes
+    cache: Annotated[bool, _about("Use prompt caching once a run goes past its first turn.")]
+
+
+@_table
+class Recovery(TypedDict, total=False):
+    checkpoints: Annotated[bool, _about("Store a run as it goes, so that it outlives its process.")]
+    lease: Annotated[Duration, _about("A process silent for this long is taken for dead.")]
+
+
+@_table
+class Mcp(TypedDict, total=False):
+    trust_annotations: Annotated[bool, _about("Take a tool's effect from its server where the policy sets none.")]
+    idle_reset: Annotated[Duration, _about("The proxy starts a new run after this long without a call.")]
+
+
+@_table
+class Redact(TypedDict, total=False):
+    patterns: Annotated[list[Annotated[str, AfterValidator(_pattern)]], _about("RE2 patterns to scrub from errors.")]
+
+
+@_table
+class Price(TypedDict, total=False):
+    input_mtok: Dollars
+    output_mtok: Dollars
+    cache_read_mtok: Dollars
+    cache_write_mtok: Dollars
+
+
+@_table
+class Retry(TypedDict, total=False):
+    when: Annotated[str, _about("CEL: the failures that this class retries.")]
+    max_attempts: Annotated[Positive, _about("All of a call's attempts, the first included.")]
+    initial_backoff: Annotated[Wait, _about("The first wait. Later ones grow exponentially, with jitter.")]
+    max_backoff: Annotated[Wait, _about("The longest wait. A longer Retry-After ends the retries.")]
+
+
+@_table
+class EffectDefaults(TypedDict, total=False):
+    retry: Classes
+
+
+@_table
+class Effects(TypedDict, total=False):
+    read: EffectDefaults
+    idempotent: EffectDefaults
+    write: EffectDefaults
+
+
+@_table
+class Fingerprint(TypedDict, total=False):
+    ignore: Annotated[InputPaths, _about("Input fields that do not make a call different.")]
+    only: Annotated[InputPaths, Field(min_length=1), _about("The only input fields that make a call different.")]
+    key: Annotated[str, _about("CEL: calls with the same value are the same call.")]
+    result: Annotated[str, _about("CEL: a result with a new value is progress.")]
+
+
+@_table
+class Breaker(TypedDict, total=False):
+    failures: Annotated[Positive, _about("Timeouts and outages that open the breaker.")]
+    cooldown: Annotated[Duration, _about("How long it stays open before one probe goes through.")]
+    key: Annotated[str, _about("CEL: keep one breaker for each value.")]
+
+
+@_table
+class Tool(TypedDict, total=False):
+    effect: Annotated[Effect, _about("Whether a call changes anything, and can safely be made twice.")]
+    timeout: Annotated[Duration, _about("The time for one attempt.")]
+    retry: Classes
+    max_calls: Annotated[Count, _about("Calls of this tool in a run.")]
+    max_result_chars: Annotated[Positive, _about("A longer result keeps its head and tail.")]
+    max_concurrency: Annotated[Positive, _about("Calls of this tool running at once.")]
+    strict: Annotated[bool, _about("Ask the API for strict tool use.")]
+    polling: Annotated[bool, _about("Repeated successes are not a loop.")]
+    inline: Annotated[bool, _about("Run on the caller's thread, without a timeout.")]
+    on_unknown: Annotated[Literal["refuse", "ask", "warn"], _about("When a write of unknown outcome is asked again.")]
+    failed_when: Annotated[str, _about("CEL: results that are really failures.")]
+    idempotency_key: Annotated[str, _about("CEL: the key that the tool finds in its CallContext.")]
+    fingerprint: Annotated[Fingerprint, _about("What makes two calls the same.")]
+    breaker: Annotated[Breaker, _about("Stop calling a tool that is down, across runs.")]
+
+
+@_table
+class Rule(TypedDict, total=False):
+    id: Annotated[str, AfterValidator(_rule_id), _about("The name that decisions and outcomes give.")]
+    on: Annotated[Event, _about("The event at which the rule is tried.")]
+    tools: Annotated[list[Name], Field(min_length=1), _about("Names or globs. Without it, every tool.")]
+    when: Annotated[str, _about("CEL. Without it, the rule always matches.")]
+    action: Annotated[Action, _about("What happens when the rule matches.")]
+    hint: Annotated[Name, _about("The name of a text in [hints], for the model.")]
+    reason: Annotated[str, _about("A sentence for the outcome and the logs.")]
+    dlq: Target
+
+
+@_table
+class Dlq(TypedDict, total=False):
+    url: Annotated[str, AfterValidator(_url), _about("sqlite:, postgresql:, amqp: or an SQS URL. ${VAR} is expanded.")]
+
+
+@_table
+class PolicyFile(TypedDict, total=False):
+    """A policyloop policy."""
+
+    version: Annotated[Literal[1], BeforeValidator(_version), _about("The format's version.")]
+    name: Annotated[Name, _about("The name in logs and letters. By default, the file's.")]
+    extends: Annotated[
+        list[Name],
+        BeforeValidator(lambda value: [value] if isinstance(value, str) else value, str | list[str]),
+        _about("builtin:strict, builtin:coding or relative paths, merged left to right over builtin:default."),
+    ]
+    disable: Annotated[list[Name], _about("The ids of inherited rules to drop.")]
+    params: Annotated[dict[str, Annotated[Any, AfterValidator(_plain)]], _about("Named constants for expressions.")]
+    context: Annotated[
+        dict[str, Annotated[Any, AfterValidator(_context_value), WithJsonSchema(_CONTEXT_TABLE)]],
+        _about('What the host passes for each run: a default, or { type = "string" } for a required value.'),
+    ]
+    budget: Annotated[Budget, _about("Limits that hold whatever the rules say.")]
+    model: Annotated[Model, _about("Requests to the model.")]
+    recovery: Annotated[Recovery, _about("Runs whose process dies.")]
+    mcp: Annotated[Mcp, _about("Tools of MCP servers.")]
+    redact: Annotated[Redact, _about("More to scrub, besides credentials.")]
+    prices: Annotated[dict[str, Price], _about("Dollars a million tokens, by model id.")]
+    retry: Annotated[dict[str, Retry], _about("Retry classes: failures retried with no model request spent.")]
+    effects: Annotated[Effects, _about("The retry classes of a tool that lists none of its own.")]
+    tools: Annotated[dict[str, Tool], _about("Settings by tool name or glob.")]
+    hints: Annotated[dict[str, str], _about("Texts for the model, with {{ CEL }} placeholders.")]
+    rules: Annotated[list[Rule], _about("What to do, and when.")]
+    dlq: Annotated[dict[str, Dlq], _about("Where dead letters go. `default` takes those that name no target.")]
+
+
+POLICY_FILE = Shape(PolicyFile)

@@ -1,0 +1,96 @@
+"""Compile a policy's retry classes and its settings by tool pattern."""
+
+from policyloop import cel
+from policyloop.policy import globs
+from policyloop.policy.draft import Draft
+from policyloop.policy.layers import Layer
+from policyloop.policy.model import RetryClass, Setting, nest, override, rivals
+
+_EXPRESSIONS = {
+    "failed_when": ("tool_result", cel.BOOL),
+    "idempotency_key": ("tool_call", None),
+    "fingerprint.key": ("tool_call", None),
+    "fingerprint.result": ("tool_result", None),
+    "breaker.key": ("tool_call", None),
+}
+
+Patterns = dict[str, dict[str, Setting]]
+
+
+def compile_retry(draft: Draft) -> dict[str, RetryClass]:
+    """A class takes the numbers that it leaves out from the built-in `transient`."""
+    built_in = next(iter(draft.layers)).settings("retry", "transient")
+    order = [layer.source for layer in draft.layers]
+    classes = {}
+    for name, given in draft.tables("retry", "when").items():
+        settings = built_in | given
+        first, longest = settings["initial_backoff"], settings["max_backoff"]
+        if first.value > longest.value and order.index(first.place.source) >= order.index(longest.place.source):
+            message = f"is longer than max_backoff ({longest.value:g}s)"
+            draft.error(first.place, "bad-value", message, "shorten it, or raise max_backoff")
+        if when := draft.expressions.program(settings["when"], "tool_error", cel.BOOL):
+            values = nest(settings) | {"when": when, "initial_backoff": min(first.value, longest.value)}
+            classes[name] = RetryClass(name, **values)
+    return classes
+
+
+def compile_patterns(draft: Draft) -> Patterns:
+    patterns: Patterns = {}
+    for layer in draft.layers:
+        for pattern in layer.settings("tools"):
+            override(patterns.setdefault(pattern, {}), _flattened(draft, layer, pattern))
+    _check_ties(draft, patterns)
+    for pattern, settings in patterns.items():
+        _check_breaker(draft, pattern, patterns)
+        for name, setting in list(settings.items()):
+            if name in _EXPRESSIONS:
+                program = draft.expressions.program(setting, *_EXPRESSIONS[name], (pattern,))
+                settings[name] = Setting(program, setting.place)
+            elif name == "retry":
+                settings[name] = draft.classes(setting)
+            elif isinstance(setting.value, list):
+                settings[name] = Setting(tuple(setting.value), setting.place)
+    return patterns
+
+
+def _flattened(draft: Draft, layer: Layer, pattern: str) -> dict[str, Setting]:
+    settings = layer.settings("tools", pattern)
+    for table in ("fingerprint", "breaker"):
+        settings.pop(table, None)
+        settings |= {f"{table}.{name}": setting for name, setting in layer.settings("tools", pattern, table).items()}
+    for name in [name for name in settings if name in rivals("fingerprint.key")][1:]:
+        message = "a fingerprint takes one of `ignore`, `only` and `key`"
+        draft.error(settings[name].place, "misplaced-key", message, "keep one", on_key=True)
+    return settings
+
+
+def _check_breaker(draft: Draft, pattern: str, patterns: Patterns) -> None:
+    if own := [setting for name, setting in patterns[pattern].items() if name.startswith("breaker.")]:
+        covering = (settings for other, settings in patterns.items() if globs.covers(other, pattern))
+        present = {name.removeprefix("breaker.") for settings in covering for name in settings}
+        draft.require(own[0].place.source.at("tools", pattern, "breaker"), present, "failures", "cooldown")
+
+
+def _check_ties(draft: Draft, patterns: Patterns) -> None:
+    equals: dict[tuple[bool, int], list[str]] = {}
+    for pattern in filter(globs.is_glob, patterns):
+        earlier = equals.setdefault(globs.specificity(pattern), [])
+        shared = ((other, name) for other in earlier if (name := globs.overlap(pattern, other)) is not None)
+        for other, name in shared:
+            if conflicts := _conflicts(patterns[pattern], patterns[other]):
+                for ours, theirs in conflicts:
+                    message = (
+                        f"`{pattern}` and `{other}` ({theirs.place}) are equally specific, and disagree on `{name}`"
+                    )
+                    draft.error(ours.place, "conflicting-globs", message, "make one more specific, or name the tools")
+                break
+        earlier.append(pattern)
+
+
+def _conflicts(ours: dict[str, Setting], theirs: dict[str, Setting]) -> list[tuple[Setting, Setting]]:
+    return [
+        (setting, theirs[rival])
+        for name, setting in ours.items()
+        for rival in rivals(name)
+        if rival in theirs and (rival, theirs[rival].value) != (name, setting.value)
+    ]
