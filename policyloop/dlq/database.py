@@ -1,6 +1,7 @@
 """Connections, transactions and the schema, the same for either database."""
 
 import os
+import secrets
 import threading
 import time
 import weakref
@@ -29,8 +30,7 @@ _SCHEMA = (
     "CREATE INDEX policyloop_outbox ON policyloop_letters (deliver_to, deliver_at) WHERE deliver_to IS NOT NULL",
     # Apart, so that listing and renewing a lease never touch a conversation.
     "CREATE TABLE policyloop_bodies (id TEXT PRIMARY KEY, body TEXT NOT NULL)",
-    "CREATE TABLE policyloop_format (version INTEGER NOT NULL)",
-    f"INSERT INTO policyloop_format VALUES ({FORMAT})",
+    "CREATE TABLE policyloop_format (version INTEGER NOT NULL, identity TEXT NOT NULL)",
 )
 
 
@@ -67,6 +67,10 @@ class Database:
 
     def change(self, statement: str, *values: object) -> list[Row]:
         return self.write(lambda sql: sql(statement, *values))
+
+    def identity(self) -> str:
+        """Tells whether two URLs lead to one store."""
+        return str(self.read("SELECT identity FROM policyloop_format")[0][0])
 
     def close(self) -> None:
         _close(self._idle)
@@ -110,8 +114,10 @@ class Database:
     def _prepare(self, sql: Transaction) -> None:
         if not sql(self.driver.find_schema):
             sql(self.driver.lock_schema)
-            for statement in () if sql(self.driver.find_schema) else _SCHEMA:
-                sql(statement)
+            if not sql(self.driver.find_schema):
+                for statement in _SCHEMA:
+                    sql(statement)
+                sql("INSERT INTO policyloop_format VALUES (?, ?)", FORMAT, secrets.token_hex(12))
             sql("COMMIT")
         [(found,)] = sql("SELECT version FROM policyloop_format")
         if found != FORMAT:

@@ -6,7 +6,7 @@ import sqlite3
 from pathlib import Path
 from typing import Any, Protocol
 
-from policyloop.dlq.urls import kind_of
+from policyloop.dlq.urls import describe, kind_of
 
 WAIT = 20  # seconds that a statement may take, locks included
 
@@ -67,14 +67,25 @@ class Postgres:
     find_schema = "SELECT 1 FROM pg_tables WHERE tablename = 'policyloop_format' AND schemaname = current_schema()"
 
     def __init__(self, url: str) -> None:
-        self._url = "postgresql:" + url.partition(":")[2]
+        import psycopg
+
+        try:
+            given = psycopg.conninfo.conninfo_to_dict("postgresql:" + url.partition(":")[2])
+        except psycopg.Error as error:
+            raise ValueError(describe(error, url)) from None
+        self._options: dict[str, Any] = {"connect_timeout": 5, **given}
 
     def connect(self) -> Any:
         import psycopg
 
-        defaults: dict[str, Any] = {"connect_timeout": 5, "tcp_user_timeout": WAIT * 1000, "keepalives_idle": WAIT}
-        options = defaults | psycopg.conninfo.conninfo_to_dict(self._url)
-        return psycopg.connect(autocommit=True, prepare_threshold=None, **options)
+        class Bounded(psycopg.Connection[Any]):
+            """A server that is frozen or cut off enforces no timeout of its own."""
+
+            def wait(self, *args: Any, **options: Any) -> Any:
+                options["timeout"] = WAIT + 1
+                return super().wait(*args, **options)
+
+        return Bounded.connect(autocommit=True, prepare_threshold=None, **self._options)
 
     def is_passing(self, error: Exception) -> bool:
         import psycopg

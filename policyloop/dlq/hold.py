@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from policyloop.dlq.database import Database, Transaction
-from policyloop.dlq.errors import AlreadyResumed, LeaseLost, StoreError
+from policyloop.dlq.errors import AlreadyResumed, LeaseLost, StoreError, WrongStore
 from policyloop.dlq.letter import PROCESS_DIED, Letter
 from policyloop.dlq.rows import SELECT_BODY, STATE, Record, decode, erase
 
@@ -19,6 +19,9 @@ _RENEW = (
     f" WHERE id = ? AND holder = ? AND {_WAITING}"
 )
 _WHY_NOT = {"running": "is being resumed by another worker", "resolved": "was marked as resolved"}
+
+# The letters being redriven here, with the store that each was read from. A claim elsewhere would exclude nobody.
+redriven_from: dict[str, Database] = {}
 
 
 class Hold:
@@ -38,6 +41,9 @@ class Hold:
     def claim(self, letter: Letter) -> None:
         """Take a letter or a paused state for resuming, or raise AlreadyResumed."""
         record = Record(letter)
+        source = redriven_from.get(record.id)
+        if source and source.identity() != self._database.identity():
+            raise WrongStore(f"the letters are in {source.name}, but the app's engine uses {self._database.name}")
 
         def take(sql: Transaction) -> None:
             record.save(sql)

@@ -36,7 +36,7 @@ class Letter(TypedDict):
     run: dict[str, Any]
 
 
-_KINDS = {name: get_origin(kind) or kind for name, kind in Letter.__annotations__.items()} | {
+_KINDS: dict[str, Any] = {name: get_origin(kind) or kind for name, kind in Letter.__annotations__.items()} | {
     "created_at": (int, float),
     "system": object,
     "pending": (dict, type(None)),

@@ -91,7 +91,7 @@ class Record:
 
 def erase(sql: Transaction, letter_id: str, *, keep_id: bool) -> None:
     """Remove a letter. Where copies may be about, its bare id stays, so that none of them can be resumed."""
-    blank = "state = 'purged', reason = '', context = '', note = '', lease_until = 0, deliver_to = NULL"
+    blank = "state = 'purged', reason = '', context = '', lease_until = 0, deliver_to = NULL"
     change = f"UPDATE policyloop_letters SET {blank}" if keep_id else "DELETE FROM policyloop_letters"
     sql(f"{change} WHERE id = ?", letter_id)
     sql("DELETE FROM policyloop_bodies WHERE id = ?", letter_id)

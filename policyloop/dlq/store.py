@@ -29,7 +29,7 @@ class Store:
             if self._database is None:
                 try:
                     self._database = Database(self._url or self._default_url())
-                except (ValueError, RuntimeError) as error:
+                except (ValueError, RuntimeError, ImportError, OSError) as error:
                     raise StoreError(f"cannot use the store: {error}") from None
             return self._database
 

@@ -6,7 +6,8 @@ from importlib.util import find_spec
 from urllib.parse import unquote
 
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
-_PASSWORDS = (re.compile(r"(://[^:/@]*:)(.+)(?=@)", re.S), re.compile(r"(?i)(password=)([^&]+)"))
+# Up to the last @, unless what follows the colon is a port and the @ is in the query.
+_PASSWORDS = (re.compile(r"(://[^:/?]*:)(?!\d+/[^@?]*\?)(.+)(?=@)", re.S), re.compile(r"(?i)(password=)([^&]+)"))
 _KINDS = {
     "sqlite": "sqlite",
     "postgres": "postgres",
@@ -38,6 +39,8 @@ def kind_of(url: str) -> str:
     kind = _KINDS[scheme[1]]
     if kind in _LIBRARIES and find_spec(_LIBRARIES[kind]) is None:
         raise ValueError(f"a {scheme[0]} URL needs {_LIBRARIES[kind]}: pip install 'policyloop[{kind}]'")
+    if kind != "sqlite" and any(re.search("[@/?#]", match[2]) for match in _PASSWORDS[0].finditer(url)):
+        raise ValueError("the URL's password has one of @ / ? # in it: percent-encode it")
     return kind
 
 
@@ -49,9 +52,9 @@ def redact(url: str) -> str:
 
 
 def describe(error: BaseException, url: str) -> str:
-    """A driver's error on one line. Drivers quote pieces of a URL that they misread, so pieces are hidden too."""
-    text = " ".join(str(error).split()) or repr(error)
+    """A driver's error on one line. Drivers quote a URL that they cannot read, password and all."""
+    text = str(error) or repr(error)
     for password in (match[2] for pattern in _PASSWORDS for match in pattern.finditer(url)):
-        for secret in filter(None, (password, unquote(password), *re.split(r"[@/:?#&=\s]", password))):
+        for secret in filter(None, (password, unquote(password))):
             text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", HIDDEN, text)
-    return text
+    return " ".join(text.split())

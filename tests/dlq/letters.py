@@ -2,7 +2,7 @@
 
 import time
 
-from policyloop.dlq import VERSION, new_id
+from policyloop.dlq import VERSION, new_id, triage
 
 
 def make_letter(**fields):
@@ -49,3 +49,26 @@ def eventually(condition, seconds=30):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.02)
     return found
+
+
+def awkward_letter(size=0):
+    """All that databases and brokers are known to refuse or to change."""
+    text = 'nul \x00 lone \ud83d low \udc00 emoji 🧾 quote " \\u0000 %s ? NOW \uffff \x1b[2J'
+    thinking = [
+        {"type": "thinking", "thinking": text, "signature": "EqQBCkgIARAB+/=="},
+        {"type": "redacted_thinking", "data": "EmwKAhgB"},
+        {"type": "tool_use", "id": "toolu_1", "name": "lookup", "input": {"z": 1.0, "a": 2**70, text: 1e-300}},
+    ]
+    letter = make_letter(rule=text, tool=text, reason=text, policy={"name": text}, context={text: text})
+    letter["messages"][1]["content"] = thinking
+    letter["messages"] += [{"role": "user", "content": "x" * 100_000 + text}] * (size // 100_000)
+    return letter
+
+
+def states(store):
+    return {one.id: one.state for one in triage.find(store, triage.Filter())}
+
+
+def lapse(store):
+    """As if every lease had run out."""
+    store.database.change("UPDATE policyloop_letters SET lease_until = 1 WHERE lease_until > 0")

@@ -26,10 +26,9 @@ class Target(Protocol):
 
 def _target(url: str) -> Target:
     url = expand(url)
-    module = import_module(f"{__name__}.{_MODULES[kind_of(url)]}")
     try:
-        target: Target = module.Target(url)
-    except ValueError as error:
+        target: Target = import_module(f"{__name__}.{_MODULES[kind_of(url)]}").Target(url)
+    except Exception as error:
         raise ValueError(describe(error, url)) from None
     return target
 

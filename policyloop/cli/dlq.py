@@ -1,0 +1,197 @@
+"""`policyloop dlq`: reading dead letters, and closing them."""
+
+import dataclasses
+import sys
+
+import click
+
+from policyloop.cli.common import Problem, echo, echo_json, output_format
+from policyloop.cli.dlq_options import letters, moment, private_file, table, when, with_filters, with_store
+from policyloop.cli.dlq_redrive import redrive
+from policyloop.cli.dlq_report import report
+from policyloop.dlq import Store, StoreError, triage
+from policyloop.dlq.courier import deliver
+from policyloop.dlq.letter import encode
+from policyloop.dlq.triage import Filter
+from policyloop.dlq.urls import HIDDEN, redact
+from policyloop.tooling.timeline import clip, facts, timeline
+
+_COLOURS = {"call": "cyan", "error": "red", "decision": "yellow", "deciding": "magenta"}
+_SHOWN = 1500  # characters of one entry
+
+
+@click.group("dlq", commands=[redrive, report])
+def command() -> None:
+    """Read, deliver and finish dead letters."""
+
+
+@command.command("list")
+@with_filters("open")
+@click.option("--group-by", multiple=True, metavar="KEY", help=f"Count by {', '.join(triage.GROUPS)} or context.NAME.")
+@click.option("--limit", type=click.IntRange(0, 10**9), help="0 for all.  [default: 50 as text, all as JSON]")
+@output_format()
+@with_store
+def list_letters(
+    store: Store, chosen: Filter, group_by: tuple[str, ...], limit: int | None, output_format: str
+) -> None:
+    """List letters, newest first."""
+    limit = 50 if limit is None and output_format == "text" else limit or None
+    keys = [key.strip() for option in group_by for key in option.split(",")]
+    if keys:
+        try:
+            groups = triage.count(store, chosen, keys).most_common()
+        except ValueError as error:
+            raise Problem(str(error)) from None
+        found = [{"count": number, **dict(zip(keys, group, strict=True))} for group, number in groups[:limit]]
+        heading, rows = ["count", *keys], ([str(number), *group] for group, number in groups[:limit])
+    else:
+        listings = triage.find(store, chosen, limit)
+        found = [listing._asdict() for listing in listings]
+        heading, rows = ["id", "created (UTC)", "state", "rule", "tool", "reason"], (_row(one) for one in listings)
+    if output_format == "json":
+        echo_json(found)
+        return
+    if found:
+        table(heading, rows)
+    else:
+        echo(f"No {' or '.join(chosen.state)} letters match in {store.database.name}.".replace("No  ", "No "))
+    by_state = {
+        state: n for (state,), n in triage.count(store, dataclasses.replace(chosen, state=()), ["state"]).items()
+    }
+    if len(found) == limit:
+        echo(f"The first {limit} are shown; --limit 0 shows all.", err=True, dim=True)
+    if by_state:
+        echo(f"By state: {', '.join(f'{n:,} {state}' for state, n in by_state.items())}.", err=True, dim=True)
+    if owed := sum(triage.undelivered(store).values()):
+        echo(f"Not yet delivered: {letters(owed)}; see `policyloop dlq flush`.", err=True, fg="yellow")
+
+
+def _row(one: triage.Listing) -> list[str]:
+    state = f"{one.state}, unknown write" if one.unknown_write else one.state
+    return [one.id, when(one.created_at), state, one.rule, one.tool, one.reason]
+
+
+@command.command()
+@click.argument("letter_id", metavar="ID")
+@click.option("--full", is_flag=True, help="Do not shorten long messages.")
+@output_format()
+@with_store
+def show(store: Store, letter_id: str, full: bool, output_format: str) -> None:
+    """Show a letter's turns, attempts and decisions."""
+    letter = store.get(letter_id.strip())
+    if output_format == "json":
+        echo_json(letter)
+        return
+    heading = {"created": f"{when(letter['created_at'])} UTC", **facts(letter)}
+    chain = triage.find(store, Filter(first_id=[letter["first_id"]]))
+    for one in chain:
+        if one.id == letter["id"]:
+            owed = f"owed to {one.deliver_to}\n{one.delivery_error}".strip() if one.deliver_to else ""
+            heading = {"state": one.state, **heading, "note": one.note, "delivery": owed}
+    if len(chain) > 1:
+        heading["chain"] = "\n".join(f"{one.id} {one.state} {one.rule}" for one in reversed(chain))
+
+    def line(label: str, text: str, colour: str | None = None) -> None:
+        # The bar runs down every line, so that a message cannot pass for an entry of its own.
+        echo(f"{' '.join(label.split()):>12} | ", nl=False, fg=colour, bold=colour == "magenta", dim=not colour)
+        echo((text if full else clip(text, _SHOWN)).replace("\r\n", "\n").replace("\n", f"\n{'':12} | "))
+
+    echo(letter["id"], bold=True)
+    for name, value in heading.items():
+        if value:
+            line(name, value, "red" if name == "warning" else None)
+    echo()
+    for entry in timeline(letter):
+        if entry.kind == "turn":
+            echo(entry.label, bold=True)
+        else:
+            line(f">> {entry.label}" if entry.kind == "deciding" else entry.label, entry.text, _COLOURS.get(entry.kind))
+
+
+@command.command()
+@click.argument("ids", metavar="[ID]...", nargs=-1)
+@with_filters("open")
+@click.option("-o", "--output", default="-", metavar="FILE", help="[default: standard output]")
+@with_store
+def export(store: Store, chosen: Filter, output: str) -> None:
+    """Write whole letters as JSON lines, oldest first."""
+    for letter_id in chosen.id:
+        store.get(letter_id)
+    listings = triage.find(store, chosen)[::-1]
+    with private_file(output) as file:
+        file.writelines(f"{encode(letter)}\n" for _, letter in triage.read(store, listings))
+    echo(f"Exported {letters(len(listings))}.", err=True)
+
+
+@command.command()
+@click.argument("ids", metavar="[ID]...", nargs=-1)
+@with_filters("open")
+@click.option("--all", "everything", is_flag=True, help="Every open letter.")
+@click.option("--note", default="", help="What was done, for `dlq show`.")
+@output_format()
+@with_store
+def resolve(store: Store, chosen: Filter, everything: bool, note: str, output_format: str) -> None:
+    """Mark letters as dealt with, so that nobody can resume them."""
+    if not everything and dataclasses.replace(chosen, state=()).clause() == Filter().clause():
+        raise Problem("say which letters: give ids, a filter or --all")
+    for letter_id in chosen.id:
+        store.get(letter_id)
+    resolved = triage.resolve(store, chosen, note)
+    if output_format == "json":
+        echo_json({"resolved": resolved})
+    else:
+        echo(f"Resolved {letters(len(resolved))}.")
+    left = [one for one in triage.find(store, chosen) if one.state != "resolved"] if chosen.id else []
+    if left:
+        raise click.ClickException(f"not resolved: {', '.join(f'{one.id} is {one.state}' for one in left)}")
+
+
+@command.command()
+@click.option("--older-than", type=moment, required=True, metavar="AGE", help="Such as 30d.")
+@with_filters("resumed", "resolved")
+@click.option("--dry-run", is_flag=True, help="Only count them.")
+@output_format()
+@with_store
+def purge(store: Store, chosen: Filter, older_than: float, dry_run: bool, output_format: str) -> None:
+    """Erase old letters for good. Open and paused ones go only if --state says so."""
+    states = [state for state in chosen.state or triage.STATES if state != "running"]
+    if not states:
+        raise Problem("a running letter cannot be purged")
+    until = older_than if chosen.until is None else min(older_than, chosen.until)
+    chosen = dataclasses.replace(chosen, until=until, state=states)
+    old = triage.count(store, dataclasses.replace(chosen, state=())).total()
+    purged = triage.count(store, chosen).total() if dry_run else triage.purge(store, chosen)
+    kept = max(old - purged, 0)
+    if output_format == "json":
+        echo_json({"purged": purged, "kept": kept, "dry_run": dry_run})
+        return
+    echo(f"{'Would purge' if dry_run else 'Purged'} {letters(purged)}.")
+    if kept:
+        echo(f"Kept {letters(kept)} as old in other states; --state all purges those too, unless they are running.")
+
+
+@command.command()
+@click.option("--url", "urls", multiple=True, help="A target's full URL, where the policy has its password in clear.")
+@output_format()
+@with_store
+def flush(store: Store, urls: tuple[str, ...], output_format: str) -> None:
+    """Deliver the letters that have not reached their targets."""
+    given = {redact(url): url for url in urls}
+    delivered, errors = 0, []
+    for target in triage.undelivered(store):
+        if HIDDEN in target and target not in given:
+            errors.append(f"the password of {target} is not stored: give the full URL with --url")
+            continue
+        try:
+            for _ in deliver(store.database, given.get(target, target), everything=True):
+                delivered += 1
+        except StoreError as error:
+            errors.append(str(error))
+    waiting = sum(triage.undelivered(store).values())
+    if output_format == "json":
+        echo_json({"delivered": delivered, "waiting": waiting, "errors": errors})
+    else:
+        for problem in errors:
+            echo(problem, err=True, fg="red")
+        echo(f"Delivered {letters(delivered)}; {waiting:,} waiting.")
+    sys.exit(1 if errors else 0)

@@ -1,0 +1,123 @@
+"""What the `dlq` commands share: the store, the filters, and tables."""
+
+import functools
+import os
+import re
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from datetime import UTC, datetime
+from typing import IO, Any
+
+import click
+
+from policyloop.cli.common import Problem, echo, printable
+from policyloop.dlq import NoSuchLetter, Store, StoreError
+from policyloop.dlq.triage import STATES, Filter
+
+Command = Callable[..., None]
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+_CELL = 60
+
+
+def moment(text: str) -> float:
+    """An age such as 90m or 1d12h, or an ISO date or time, which is UTC unless it says otherwise."""
+    text = text.strip().lower()
+    part = r"(\d+(?:\.\d+)?) ?([smhdw]) ?"
+    if re.fullmatch(f"({part})+", text):
+        return time.time() - sum(float(number) * _UNITS[unit] for number, unit in re.findall(part, text))
+    try:
+        parsed = datetime.fromisoformat(text.upper())
+    except ValueError:
+        raise ValueError(f"{text!r} is neither an age (90m, 12h, 30d) nor a date (2027-01-31T09:00)") from None
+    return parsed.replace(tzinfo=parsed.tzinfo or UTC).timestamp()
+
+
+def pair(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise ValueError(f"{text!r} is not KEY=VALUE")
+    return key.strip().removeprefix("context."), value
+
+
+def when(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%d %H:%M:%S")
+
+
+def letters(number: int) -> str:
+    return f"{number:,} letter{'' if number == 1 else 's'}"
+
+
+def with_store(function: Command) -> Command:
+    @click.option(
+        "--store", "store_url", metavar="URL", help="The store.  [default: POLICYLOOP_STORE, or local SQLite]"
+    )
+    @functools.wraps(function)
+    def command(store_url: str | None, **options: Any) -> None:
+        if store_url:
+            os.environ["POLICYLOOP_STORE"] = store_url  # an app's engine follows it too
+        try:
+            with closing(Store()) as store:
+                path = getattr(store.database.driver, "path", None)
+                if store.explicit and path and not os.path.exists(path):  # noqa: PTH110 (never raises)
+                    raise Problem(f"there is no store at {path}")
+                function(store=store, **options)
+        except NoSuchLetter as error:
+            raise click.ClickException(printable(str(error))) from None
+        except StoreError as error:
+            raise Problem(str(error)) from None
+
+    return command
+
+
+def with_filters(*states: str, choose_state: bool = True) -> Callable[[Command], Command]:
+    """Adds the filter options, and passes them on as `chosen`. `states` is the default of `--state`."""
+    kind = click.Choice([*STATES, "all"], case_sensitive=False)
+    state = click.option("--state", type=kind, multiple=True, help=f"[default: {', '.join(states)}]")
+    declared = [
+        click.option("--rule", multiple=True, help="The rule that ended the run. Filters can be repeated."),
+        click.option("--tool", multiple=True, help="The tool at fault."),
+        click.option("--policy", multiple=True, help="The policy's name."),
+        click.option("--context", type=pair, multiple=True, metavar="KEY=VALUE", help="A value of the run's context."),
+        click.option("--since", type=moment, metavar="WHEN", help="An age (12h) or a UTC time (2027-01-31T09:00)."),
+        click.option("--until", type=moment, metavar="WHEN", help="Likewise."),
+        *([state] if choose_state else []),
+    ]
+
+    def decorate(function: Command) -> Command:
+        @functools.wraps(function)
+        def command(state: Sequence[str] = (), ids: Sequence[str] = (), **options: Any) -> None:
+            fields = {name: options.pop(name) for name in ("rule", "tool", "policy", "context", "since", "until")}
+            state = state or (() if ids else states)
+            chosen = Filter(id=[text.strip() for text in ids], state=() if "all" in state else state, **fields)
+            function(chosen=chosen, **options)
+
+        return functools.reduce(lambda wrapped, option: option(wrapped), reversed(declared), command)
+
+    return decorate
+
+
+@contextmanager
+def private_file(path: str) -> Iterator[IO[str]]:
+    """A file for conversations, readable by its owner only; `-` is standard output."""
+    if path == "-":
+        yield click.open_file("-", "w", encoding="utf-8")
+        return
+    try:
+        with open(path, "w", encoding="utf-8", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            yield file
+    except OSError as error:
+        raise Problem(f"cannot write {path}: {error.strerror}") from None
+
+
+def table(heading: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    cells = [list(heading), *([_cell(text) for text in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    head, *lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    echo(head.upper(), bold=True)
+    echo("\n".join(lines))
+
+
+def _cell(text: str) -> str:
+    text = printable(" ".join(text.split())) or "-"
+    return text if len(text) <= _CELL else f"{text[: _CELL - 3]}..."

@@ -1,0 +1,88 @@
+"""`policyloop dlq redrive`."""
+
+import sys
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from policyloop.cli.common import Problem, echo, echo_json, load_module, output_format
+from policyloop.cli.dlq_options import letters, table, with_filters, with_store
+from policyloop.dlq import Letter, Store, triage
+
+
+@click.command()
+@click.argument("ids", metavar="[ID]...", nargs=-1)
+@click.option("--app", metavar="MODULE:FUNCTION", help="Takes a letter and returns the outcome of engine.resume.")
+@with_filters("open", choose_state=False)
+@click.option("--dry-run", is_flag=True, help="List what would be resumed.")
+@click.option("--limit", type=click.IntRange(1), help="Only the oldest so many.")
+@click.option("--concurrency", type=click.IntRange(1, 256), default=4, show_default=True, help="Letters at a time.")
+@click.option("--rate", type=click.FloatRange(0.001), help="The most letters to start in a second.")
+@click.option("--include-unknown-writes", is_flag=True, help="Also letters in which a write may have taken effect.")
+@click.option("--give-up-after", type=click.IntRange(0), default=20, show_default=True, help="Failures in a row.")
+@output_format()
+@with_store
+def redrive(
+    store: Store,
+    chosen: triage.Filter,
+    app: str | None,
+    dry_run: bool,
+    limit: int | None,
+    include_unknown_writes: bool,
+    output_format: str,
+    **pace: Any,
+) -> None:
+    """Resume open letters, oldest first. Several of these commands can share a store."""
+    from policyloop.tooling.redrive import FAILURES, UNKNOWN_WRITE, Redrive, Result
+
+    if not (app or dry_run):
+        raise Problem("give --app MODULE:FUNCTION, or --dry-run")
+    function = _load(app) if app else None
+    for letter_id in chosen.id:
+        store.get(letter_id)
+    results, due = [], []
+    for one in reversed(triage.find(store, chosen)):
+        if one.state != "open":
+            results.append(Result(one.id, "skipped", f"it is {one.state}"))
+        elif one.unknown_write and not include_unknown_writes:
+            results.append(Result(one.id, "skipped", UNKNOWN_WRITE))
+        else:
+            due.append(one)
+    due, stopped, untried = due[:limit], "", 0
+    if dry_run or function is None:
+        results += [Result(one.id, "would_resume", f"{one.rule}: {one.reason}") for one in due]
+    else:
+        job = Redrive(store, function, unknown_writes=include_unknown_writes, **pace)
+        bar: Any
+        with click.progressbar(length=len(due), show_pos=True, file=sys.stderr, hidden=not sys.stderr.isatty()) as bar:
+            job.run(due, lambda result: bar.update(1))
+        results += job.results
+        stopped, untried = job.stopped, len(due) - len(job.results)
+
+    counts = Counter(result.result for result in results)
+    if output_format == "json":
+        listed = [result._asdict() for result in results]
+        echo_json({"counts": counts, "untried": untried, "stopped": stopped, "letters": listed})
+    else:
+        if dry_run and results:
+            table(["id", "plan", "detail"], (result[:3] for result in results))
+        causes = Counter(result[1:3] for result in results if result.result in (*FAILURES, "skipped"))
+        for (kind, detail), number in causes.most_common(10):
+            echo(f"{number:,} {kind}: {' '.join(detail.split())}")
+        summary = ", ".join(f"{number:,} {kind.replace('_', ' ')}" for kind, number in counts.most_common())
+        echo(f"{letters(len(results))}: {summary}." if results else "No open letters match.", bold=True)
+        if stopped:
+            echo(f"Stopped with {letters(untried)} untried: {stopped}", err=True, fg="red")
+    sys.exit(1 if stopped or any(counts[kind] for kind in FAILURES) else 0)
+
+
+def _load(app: str) -> Callable[[Letter], Any]:
+    module, _, name = app.strip().rpartition(":")
+    if not (module and name):
+        raise Problem(f"--app takes MODULE:FUNCTION or FILE.py:FUNCTION, not {app!r}")
+    function: Callable[[Letter], Any] | None = getattr(load_module(module), name, None)
+    if not callable(function):
+        raise Problem(f"{module} has no function {name!r}")
+    return function

@@ -1,0 +1,167 @@
+import json
+import re
+import shutil
+import stat
+import subprocess
+import time
+
+import pytest
+
+from policyloop.cli import dlq_report
+from policyloop.tooling.timeline import timeline
+from tests.dlq.letters import awkward_letter, make_letter, states
+
+MARKUP = "<img src=x onerror=\"document.title='ran'\"></dd></details><script>document.title='ran'</script> $letters"
+ESCAPES = "\x1b[2J\x1b]0;title\x07\x9b31m\r\u202e[red]\ud800"
+
+
+@pytest.fixture
+def filled(store):
+    now = time.time()
+    for letter in (
+        make_letter(id="old", created_at=now - 86400 * 40, context={"tenant": "Acme", "user": {"vip": True}}),
+        make_letter(id="mail", created_at=now - 7200, rule="loop", tool="mail", context={"tenant": "acme%", "n": 3}),
+        make_letter(id="new", policy={"name": "billing"}),
+        make_letter(id="pause", status="paused"),
+    ):
+        store.put(letter, None)
+    return store
+
+
+def test_list_filters(filled, dlq):
+    for arguments, expected in {
+        "": "new mail old",
+        "--rule loop": "mail",
+        "--tool mail --tool lookup --policy support": "mail old",
+        "--since 3h": "new mail",
+        "--since 1D12H --until 1h": "mail",
+        "--until 2001-01-01T00:00Z": "",
+        "--context tenant=acme": "new",
+        "--context tenant=acme% --context n=3": "mail",
+        "--context user.vip=true": "old",
+        "--state PAUSED": "pause",
+        "--state all --limit 2": "pause new",
+    }.items():
+        assert [one["id"] for one in dlq.json("list", *arguments.split())] == expected.split(), arguments
+
+
+def test_list_groups(filled, dlq):
+    assert dlq.json("list", "--group-by", "rule,state")[0] == {"count": 2, "rule": "vendor-down", "state": "open"}
+    groups = dlq.json("list", "--state", "all", "--group-by", "context.tenant")
+    assert {one["context.tenant"]: one["count"] for one in groups} == {"acme": 2, "Acme": 1, "acme%": 1}
+    assert "1 paused" in dlq("list").output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "cause"),
+    [
+        ("list --since 5", 2, "neither an age"),
+        ("list --context tenant", 2, "not KEY=VALUE"),
+        ("list --group-by body", 2, "cannot group by 'body'"),
+        ("list --store sqlite:///{folder}/typo.db", 2, "there is no store at"),
+        ("list --store mysql://127.0.0.1", 2, "unknown URL scheme"),
+        ("show nothing", 1, "there is no letter 'nothing'"),
+        ("resolve", 2, "say which letters"),
+        ("purge", 2, "--older-than"),
+        ("purge --older-than 1d --state running", 2, "cannot be purged"),
+        ("report -o {folder}/absent/page.html", 2, "cannot write"),
+        ("redrive", 2, "--app"),
+        ("redrive --app json", 2, "MODULE:FUNCTION"),
+        ("redrive --app json:absent", 2, "no function 'absent'"),
+        ("redrive --app absent_module:go", 2, "cannot import"),
+    ],
+)
+def test_wrong_usage_names_its_cause(dlq, tmp_path, arguments, code, cause):
+    assert cause in dlq(*arguments.format(folder=tmp_path).split(), code=code).output
+
+
+def test_an_empty_store_is_no_error(dlq):
+    assert dlq.json("list") == []
+    assert "No open letters" in dlq("list").output
+    assert "No letters match" in dlq("report", "-o", "-").output
+
+
+def test_export_and_show_give_the_letter_exactly(local, dlq, tmp_path):
+    letter, path = awkward_letter(), tmp_path / "letters.jsonl"
+    local.put(letter, None)
+    dlq("export", "-o", path)
+    assert json.loads(path.read_text()) == json.loads(dlq("export").stdout) == dlq.json("show", letter["id"]) == letter
+    assert stat.S_IMODE(path.stat().st_mode) == 0o600
+
+
+def test_resolve_leaves_a_running_letter(filled, dlq):
+    filled.hold(600).claim(filled.get("new"))
+    assert "new is running" in dlq("resolve", "new", "pause", "--note", "refunded by phone", code=1).output
+    assert dlq.json("resolve", "--rule", "loop") == {"resolved": ["mail"]}
+    assert states(filled) == {"old": "open", "mail": "resolved", "new": "running", "pause": "resolved"}
+    assert "refunded by phone" in dlq("show", "pause").output
+
+
+def test_purge_spares_unfinished_work_unless_told(filled, dlq):
+    dlq("resolve", "mail", "new")
+    assert dlq.json("purge", "--older-than", "1h", "--dry-run") == {"purged": 1, "kept": 1, "dry_run": True}
+    assert len(states(filled)) == 4
+    dlq("purge", "--older-than", "1h")
+    assert set(states(filled)) == {"old", "new", "pause"}
+    dlq("purge", "--older-than", "30d", "--state", "all")
+    assert set(states(filled)) == {"new", "pause"}
+    dlq("show", "mail", code=1)
+
+
+def test_the_timeline_puts_decisions_where_they_were_made():
+    letter = make_letter(first_message=3)
+    letter["messages"][:0] = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello."}]
+    letter["decisions"].append({"action": "retry", "rule": "overloaded", "turn": 2, "attempt": 1, "wait": 2})
+    entries = timeline(letter)
+    labels = ["user", "assistant", "user", "turn 1", "assistant", "call", "retry", "trip", "error", "retry"]
+    assert [entry.label for entry in entries] == labels
+    assert [entry.label for entry in entries if entry.kind == "deciding"] == ["trip"]
+
+
+def test_the_timeline_shows_a_paused_turn():
+    content = [{"type": "tool_use", "id": "toolu_2", "name": "refund", "input": {"cents": 900}}]
+    entries = timeline(make_letter(status="paused", rule="big", pending={"content": content, "calls": []}))
+    assert [entry.kind for entry in entries[-3:]] == ["turn", "call", "deciding"]
+    assert entries[-2].text == 'refund {"cents": 900}'
+
+
+def hostile(text):
+    letter = make_letter(rule=text, tool=text, reason=text, diagnostic=text, system=text, context={text: text})
+    letter["messages"].append({"role": text, "content": [{"type": text}, {"type": "text", "text": text}]})
+    letter["decisions"].append({"action": text, "rule": text, "reason": text})
+    return letter
+
+
+def test_terminal_escapes_show_as_text(local, dlq):
+    letter = hostile(f"{ESCAPES}\nturn 9")
+    local.put(letter, None)
+    for arguments in (["show", letter["id"]], ["list"], ["list", "--group-by", "tool"], ["redrive", "--dry-run"]):
+        output = dlq(*arguments).output
+        assert "\\x1b[2J" in output
+        assert not re.search("[\x1b\x07\x9b\r\u202e]|^turn 9", output, re.M)
+
+
+def test_markup_shows_as_text_in_a_browser(local, dlq, tmp_path):
+    browser = shutil.which("chromium") or pytest.skip("Chromium is not installed")
+    local.put(hostile(MARKUP + ESCAPES), None)
+    page = tmp_path / "page.html"
+    dlq("report", "-o", page)
+    flags = ["--headless", "--no-sandbox", "--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
+    command = [browser, *flags, f"--user-data-dir={tmp_path}/profile", "--dump-dom", page.as_uri()]
+    dom = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
+    dom = re.sub(r'data-cause="[^"]*"', "", dom)
+    assert "<title>Dead letters</title>" in dom
+    assert (dom.count("<img"), dom.count("<script"), dom.count("<details")) == (0, 1, 1)
+    assert "&lt;img src=x" in dom
+    assert "\\x1b[2J" in dom
+    assert 'class="deciding"' in dom
+
+
+def test_a_long_conversation_is_cut_around_the_deciding_rule(local, dlq, monkeypatch):
+    monkeypatch.setattr(dlq_report, "PAGE_CHARS", 10_000)
+    letter = make_letter()
+    letter["messages"] += [{"role": "user", "content": f"{'x' * 50_000} number {n}"} for n in range(40)]
+    local.put(letter, None)
+    page = dlq("report", "-o", "-").stdout
+    assert len(page) < 30_000
+    assert all(part in page for part in ("Where is order", 'class="deciding"', "entries left out", "number 39"))

@@ -1,0 +1,236 @@
+import json
+import os
+import signal
+import stat
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+
+import pytest
+
+from policyloop.dlq import PROCESS_DIED, AlreadyResumed, LeaseLost, Store, StoreError, check, database, drivers, triage
+from tests.dlq.letters import awkward_letter, eventually, lapse, make_letter, states
+from tests.support.postgres import free_port
+
+
+def checkpoint(**fields):
+    return make_letter(rule=PROCESS_DIED, **fields)
+
+
+@pytest.mark.parametrize("size", [0, 30_000_000])
+def test_a_letter_comes_back_exactly(store, size):
+    letter = awkward_letter(size)
+    store.put(letter, None)
+    store.put(letter, None)
+    same = json.dumps(store.get(letter["id"])) == json.dumps(letter)
+    assert same
+    [listed] = triage.find(store, triage.Filter(rule=[letter["rule"]], context=list(letter["context"].items())))
+    assert (listed.reason, listed.context) == (letter["reason"], letter["context"])
+
+
+def test_an_absent_letter_is_named(store):
+    with pytest.raises(KeyError, match="there is no letter"):
+        store.get("dl_\x00\ud800")
+
+
+def test_the_default_store_is_made_on_first_use_for_its_owner(local, tmp_path):
+    folder = tmp_path / "state"
+    assert not local.explicit
+    assert not folder.exists()
+    local.put(make_letter(), None)
+    assert {stat.S_IMODE(path.stat().st_mode) for path in folder.iterdir()} == {0o600}
+    assert stat.S_IMODE(folder.stat().st_mode) == 0o700
+
+
+def test_many_first_users_make_the_tables_once(store_url):
+    def put(_):
+        with closing(Store(store_url)) as store:
+            store.put(make_letter(), None)
+            return store.database.identity()
+
+    with ThreadPoolExecutor(12) as pool:
+        assert len(set(pool.map(put, range(12)))) == 1
+    assert len(states(Store(store_url))) == 12
+
+
+def test_a_forked_child_has_its_own_connections(store):
+    program = """if True:
+        import os
+        from policyloop.dlq import Store
+        from tests.dlq.letters import make_letter
+        store = Store()
+        store.check()
+        child = os.fork()
+        for _ in range(30):
+            store.put(make_letter(), None)
+        os._exit(child and os.waitstatus_to_exitcode(os.wait()[1]))"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=60)
+    assert len(states(store)) == 60
+
+
+def test_a_newer_store_is_refused(store):
+    store.database.change("UPDATE policyloop_format SET version = 2")
+    with pytest.raises(StoreError, match="has format 2"):
+        Store().check()
+
+
+@pytest.mark.parametrize(
+    ("url", "cause"),
+    [
+        ("postgresql://ops:hunter2@127.0.0.1:{port}/db", "refused"),
+        ("postgresql://127.0.0.1:{port}/db?password=hunter2", "refused"),
+        ("postgresql://ops:hunter2%zz@127.0.0.1:{port}/db", "percent"),
+        ("amqp://ops:hunter2@127.0.0.1:{port}/", "only be a target"),
+        ("sqlite:///{folder}/notes.txt", "not a database"),
+        ("sqlite:///{folder}/notes.txt/x.db", "exists"),
+    ],
+)
+def test_a_store_that_cannot_work_says_why_without_its_password(tmp_path, url, cause):
+    (tmp_path / "notes.txt").write_text("my notes\n" * 100)
+    with pytest.raises(StoreError, match=cause) as caught:
+        Store(url.format(port=free_port(), folder=tmp_path)).check()
+    assert "hunter2" not in str(caught.value)
+    assert (tmp_path / "notes.txt").read_text() == "my notes\n" * 100
+
+
+def test_the_store_outlives_a_server_restart(postgres):
+    with closing(Store(postgres.new_database())) as store:
+        hold, letter = store.hold(600), make_letter()
+        hold.checkpoint(checkpoint(), None)
+        postgres.restart()
+        hold.finish(letter, None)
+        assert states(store) == {letter["id"]: "open"}
+
+
+def test_a_frozen_server_is_given_up_on(postgres, monkeypatch):
+    with closing(Store(postgres.new_database())) as store:
+        [(backend,)] = store.database.read("SELECT pg_backend_pid()")
+        monkeypatch.setattr(drivers, "WAIT", -0.8)
+        monkeypatch.setattr(database, "PATIENCE", 0)
+        os.kill(backend, signal.SIGSTOP)
+        try:
+            with pytest.raises(StoreError):
+                store.put(make_letter(), None)
+        finally:
+            os.kill(backend, signal.SIGCONT)
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [
+        ("{}", "json.loads"),
+        ({"messages": []}, "version"),
+        (make_letter(version=2), "upgrade policyloop"),
+        ({"version": 1}, "'id' is missing"),
+        (make_letter(messages="hello"), "'messages' cannot be of type str"),
+        (make_letter(decisions=[1]), "'decisions' must be an object"),
+        (make_letter(id="<b>"), "'id' must be"),
+        (make_letter(created_at=1.8e12), "seconds"),
+    ],
+)
+def test_what_is_not_a_letter(value, cause):
+    with pytest.raises(ValueError, match=cause):
+        check(value)
+
+
+def test_of_many_claims_one_wins(store):
+    pause = make_letter(status="paused")
+
+    def claim(_):
+        with closing(Store()) as own, suppress(AlreadyResumed):
+            own.hold(600).claim(pause)
+            return True
+
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(claim, range(8))).count(True) == 1
+
+
+def test_a_claim_is_released_or_finished(store):
+    letter, first, second = make_letter(), store.hold(600), store.hold(600)
+    first.claim(letter)
+    assert states(store) == {letter["id"]: "running"}
+    first.release()
+    assert states(store) == {letter["id"]: "open"}
+    second.claim(letter)
+    pause = make_letter(status="paused")
+    second.finish(pause, None)
+    assert states(store) == {letter["id"]: "resumed", pause["id"]: "paused"}
+    with pytest.raises(AlreadyResumed, match="resumed already"):
+        store.hold(600).claim(letter)
+
+
+def test_a_finished_run_leaves_no_checkpoint(store):
+    hold = store.hold(600)
+    hold.checkpoint(checkpoint(), None)
+    hold.finish(None, None)
+    assert store.database.read("SELECT id FROM policyloop_letters UNION SELECT id FROM policyloop_bodies") == []
+
+
+def test_a_checkpoint_takes_the_place_of_the_claimed_letter(store):
+    letter, saved, hold = make_letter(), checkpoint(), store.hold(600)
+    hold.claim(letter)
+    hold.checkpoint(saved, None)
+    hold.checkpoint(saved | {"unknown_write": True}, None)
+    lapse(store)
+    assert states(store) == {letter["id"]: "resumed", saved["id"]: "open"}
+    assert store.get(saved["id"])["unknown_write"]
+
+
+@pytest.mark.parametrize("held", ["claim", "checkpoint"])
+@pytest.mark.parametrize("then", ["running", "finished", "resolved", "purged"])
+def test_a_worker_that_was_taken_for_dead_is_fenced_off(store, held, then):
+    saved, slow, other = checkpoint(), store.hold(600), store.hold(600)
+    taken = saved if held == "checkpoint" else make_letter()
+    slow.claim(taken) if held == "claim" else slow.checkpoint(saved, None)
+    lapse(store)
+    if then in ("running", "finished"):
+        other.claim(taken)
+        if then == "finished":
+            other.finish(None, None)
+    else:
+        (triage.resolve if then == "resolved" else triage.purge)(store, triage.Filter())
+    before = states(store)
+    with pytest.raises(LeaseLost):
+        slow.checkpoint(saved, None)
+    with pytest.raises(LeaseLost):
+        slow.finish(make_letter(), None)
+    slow.release()
+    assert states(store) == before
+
+
+def test_a_lapse_that_nobody_used_stops_nothing_and_its_copies_go_stale(store):
+    copy, hold = checkpoint(), store.hold(600)
+    hold.checkpoint(copy, None)
+    lapse(store)
+    hold.checkpoint(copy | {"run": {"turn": 2}}, None)
+    lapse(store)
+    with pytest.raises(AlreadyResumed, match="later checkpoint"):
+        store.hold(600).claim(copy)
+    hold.finish(None, None)
+    assert states(store) == {}
+    with pytest.raises(AlreadyResumed):
+        store.hold(600).claim(copy)
+
+
+def test_the_heartbeat_renews_a_lease_until_its_hold_is_dropped(store):
+    def until():
+        return store.database.read("SELECT lease_until FROM policyloop_letters")[0][0]
+
+    saved, hold = checkpoint(), store.hold(0.4)
+    hold.checkpoint(saved, None)
+    first = until()
+    eventually(lambda: until() > first + 0.4)
+    del hold
+    eventually(lambda: states(store) == {saved["id"]: "open"})
+
+
+def test_a_purged_letter_cannot_be_resumed_a_second_time(store):
+    letter, hold = make_letter(), store.hold(600)
+    hold.claim(letter)
+    assert triage.purge(store, triage.Filter()) == 0
+    hold.finish(None, None)
+    assert triage.purge(store, triage.Filter()) == 1
+    assert "acme" not in str(store.database.read("SELECT * FROM policyloop_letters"))
+    with pytest.raises(AlreadyResumed):
+        store.hold(600).claim(letter)
