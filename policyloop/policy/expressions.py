@@ -1,7 +1,5 @@
 """Compile a policy's CEL, each expression in the scope where it stands, and place its faults in the file."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 

@@ -29,6 +29,10 @@ class Finding:
     severity: Severity = "error"
 
     @property
+    def end_column(self) -> int:
+        return self.column + self.length
+
+    @property
     def summary(self) -> str:
         return f"{self.key}: {self.message}" if self.key else self.message
 

@@ -78,7 +78,7 @@ class Layers:
         if "version" not in source.data:
             message = "the policy has no `version`" if source.data else "the policy is empty"
             self.findings.append(source.at().finding("missing-key", message, "start the file with `version = 1`"))
-        layer = Layer(source, data, {self._merged[DEFAULT]} if self._merged else set())
+        layer = Layer(source, data, {self._merged[_identity(DEFAULT)]} if self._merged else set())
         self._open[identity] = source.file
         for index, name in enumerate(data.get("extends", ())):
             if parent := self._parent(name, source.at("extends", index)):
@@ -113,7 +113,7 @@ class Layers:
 
 
 def _identity(name: str) -> str:
-    return name if name.startswith("builtin:") else os.path.realpath(name)
+    return os.path.realpath(BUILTINS.get(name, name))
 
 
 def _beside(file: str, name: str) -> str:

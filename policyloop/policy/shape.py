@@ -18,7 +18,7 @@ from policyloop.policy.variables import Effect
 
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _AMOUNT = r"([0-9]+(?:\.[0-9]+)?)(ms|s|m|h|d)"
-_TARGET = re.compile(r"\$\{|(sqlite|postgres|postgresql|amqps?|https?):", re.IGNORECASE)
+_TARGET = re.compile(r"\$\{|(sqlite|postgres|postgresql|amqps?|https?)(\+\w+)?:", re.IGNORECASE)
 
 
 def parse_duration(text: object) -> float:

@@ -31,7 +31,7 @@ class Source:
 
     def __init__(self, text: str, file: str) -> None:
         self.file = file
-        self.text = text.removeprefix("\ufeff").replace("\r\n", "\n")
+        self.text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
         _check_size(len(self.text), file)
         if (offset := positions.too_deep(self.text, MAX_DEPTH)) is not None:
             message = f"nested deeper than the limit of {MAX_DEPTH} levels"

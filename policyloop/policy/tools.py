@@ -4,7 +4,7 @@ from policyloop import cel
 from policyloop.policy import globs
 from policyloop.policy.draft import Draft
 from policyloop.policy.layers import Layer
-from policyloop.policy.model import RetryClass, Setting, nest, override, rivals
+from policyloop.policy.model import RetryClass, Setting, override, rivals
 
 _EXPRESSIONS = {
     "failed_when": ("tool_result", cel.BOOL),
@@ -29,8 +29,8 @@ def compile_retry(draft: Draft) -> dict[str, RetryClass]:
             message = f"is longer than max_backoff ({longest.value:g}s)"
             draft.error(first.place, "bad-value", message, "shorten it, or raise max_backoff")
         if when := draft.expressions.program(settings["when"], "tool_error", cel.BOOL):
-            values = nest(settings) | {"when": when, "initial_backoff": min(first.value, longest.value)}
-            classes[name] = RetryClass(name, **values)
+            attempts = settings["max_attempts"].value
+            classes[name] = RetryClass(name, when, attempts, min(first.value, longest.value), longest.value)
     return classes
 
 

@@ -1,0 +1,158 @@
+"""Everything that can be known to be wrong with policies without running them."""
+
+import re
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
+
+from policyloop.core.scrub import find_credential
+from policyloop.policy import Finding, Policy, PolicyError, RetryClass, globs, positions
+from policyloop.policy.draft import Draft
+from policyloop.policy.findings import in_order
+from policyloop.policy.layers import Layers
+from policyloop.policy.loader import assemble
+from policyloop.policy.model import Setting
+from policyloop.policy.source import Place, Source
+from policyloop.tooling.lint_rules import dead_rules
+from policyloop.tooling.lint_tools import Schemas, tool_findings
+
+# What only lint reports. An error that keeps a policy from loading cannot be silenced.
+SILENCEABLE = (
+    "credential",
+    "never-matches",
+    "retries-exceed-duration",
+    "shadowed-rule",
+    "strict-schema",
+    "undeclared-effect",
+    "unguarded-field",
+    "unknown-input-field",
+    "unknown-tool",
+    "unused-hint",
+    "unused-param",
+    "unused-retry-class",
+)
+
+_IGNORE = re.compile(r"policyloop:\s*ignore(-file)?\[([^]]*)\]", re.IGNORECASE)
+
+
+def lint(paths: Iterable[str], tools: Schemas | None = None, ignore: Collection[str] = ()) -> list[Finding]:
+    """The findings in some policies and in what they extend."""
+    findings: list[Finding] = []
+    drafts = []
+    for path in paths:
+        layers = Layers()
+        try:
+            layers.add_file(path)
+        except PolicyError as error:
+            findings += error.findings
+            continue
+        draft = Draft(layers)
+        drafts.append((path, draft, assemble(draft)))
+    in_use = {(place.file, place.key) for _, draft, _ in drafts for _, place, used in _definitions(draft) if used}
+    extended = {file for _, _, policy in drafts for file in policy.files[:-1]}
+    for path, draft, policy in drafts:
+        extra = [*dead_rules(policy), *_slow_retries(draft, policy), *_unused(draft, in_use)]
+        if tools is not None:  # A base may leave effects to the policies that extend it.
+            found = tool_findings(draft, policy, tools)
+            extra += (finding for finding in found if finding.name != "undeclared-effect" or path not in extended)
+        findings += draft.findings
+        for layer in draft.layers:
+            if layer.source.file == path or not layer.source.file.startswith("builtin:"):
+                own = [finding for finding in extra if finding.file == layer.source.file]
+                findings += _unsilenced([*own, *_credentials(layer.source)], layer.source, ignore)
+    return in_order(map(_without_credentials, findings))
+
+
+def _definitions(draft: Draft) -> Iterator[tuple[str, Place, bool]]:
+    """Each hint, retry class and param: its kind, its place, and whether this policy uses it."""
+    for table, kind in ("hints", "hint"), ("retry", "retry-class"):
+        yield from ((kind, place, (table, name) in draft.used) for name, place in draft.declared[table].items())
+    unused = draft.unused_params()
+    yield from (("param", place, name not in unused) for name, place in draft.layers.declared("params").items())
+
+
+def _unused(draft: Draft, in_use: Collection[tuple[str, positions.Key]]) -> Iterator[Finding]:
+    uses = {"hint": "a rule's `hint`", "retry-class": "a `retry` list", "param": "an expression"}
+    for kind, place, _ in _definitions(draft):
+        # What an expression that did not compile reads is not known.
+        if (place.file, place.key) not in in_use and not (kind == "param" and draft.findings):
+            help = f"name it in {uses[kind]}, or remove it"
+            yield place.finding(f"unused-{kind}", "is never used", help, severity="warning", on_key=True)
+
+
+def _slow_retries(draft: Draft, policy: Policy) -> Iterator[Finding]:
+    """Built-in numbers alone are never blamed: a short run simply ends before them."""
+    limit = policy.budget.max_duration or float("inf")
+    help = "allow fewer or shorter attempts and waits, or raise max_duration"
+    for name, retry in policy.retry.items():
+        if ("retry", name) in draft.used and (waits := _waits(retry)) > limit:
+            message = f"{retry.max_attempts} attempts wait up to {waits:g}s, but a run has {limit:g}s"
+            place = draft.declared["retry"][name].at("max_attempts")
+            yield place.finding("retries-exceed-duration", message, help, severity="warning")
+    for pattern, own in policy.patterns.items():
+        if "retry" not in own or not (timeout := _timeout(pattern, policy)) or timeout.place.file == policy.files[0]:
+            continue
+        for index, name in enumerate(own["retry"].value):
+            if (listed := policy.retry.get(name)) and listed.max_attempts > 1:
+                total = _waits(listed) + listed.max_attempts * timeout.value
+                if _waits(listed) <= limit < total:
+                    message = f"{listed.max_attempts} attempts take up to {total:g}s, but a run has {limit:g}s"
+                    yield (
+                        own["retry"]
+                        .place.at(index)
+                        .finding("retries-exceed-duration", message, help, severity="warning")
+                    )
+
+
+def _timeout(pattern: str, policy: Policy) -> Setting | None:
+    setters = (other for other, settings in policy.patterns.items() if "timeout" in settings)
+    covering = [other for other in setters if globs.covers(other, pattern)]
+    return policy.patterns[max(covering, key=globs.specificity)]["timeout"] if covering else None
+
+
+def _waits(retry: RetryClass) -> float:
+    growing = min(retry.max_attempts - 1, 64)
+    waits = [min(retry.initial_backoff * 2.0**attempt, retry.max_backoff) for attempt in range(growing)]
+    return sum(waits) + (retry.max_attempts - 1 - growing) * max(waits, default=0)
+
+
+def _credentials(source: Source) -> Iterator[Finding]:
+    for line in re.finditer(".+", source.text):
+        for start, end in _credential_spans(line[0]):
+            span = positions.Span(line.start() + start, line.start() + end)
+            help = 'revoke it if it is real; a target\'s url can take it from "${VAR}"'
+            yield source.finding(span, "credential", "a credential is written into the file", help, "warning")
+
+
+def _credential_spans(text: str) -> Iterator[tuple[int, int]]:
+    done = 0
+    while span := find_credential(text[done:]):
+        start, done = done + span[0], done + span[1]
+        if "${" not in text[start:done]:
+            yield start, done
+
+
+def _without_credentials(finding: Finding) -> Finding:
+    """Lint's output goes to CI logs, which more people read than the file."""
+    text, message = finding.text, finding.message
+    for start, end in _credential_spans(text):
+        secret, stars = text[start:end], "*" * (end - start)
+        text, message = (
+            text[:start] + stars + text[end:],
+            message.replace(secret, stars) if len(secret) > 12 else message,
+        )
+    return replace(finding, text=text, message=message)
+
+
+def _unsilenced(findings: list[Finding], source: Source, ignore: Collection[str]) -> Iterator[Finding]:
+    """A comment silences the line that it ends or, if it stands alone, the next, and any value that starts there."""
+    silenced: set[tuple[str, int | None]] = {(name, None) for name in ignore}
+    comments = [comment for comment in positions.comments(source.text) if findings and _IGNORE.search(comment[0])]
+    spans = source.entries.values() if comments else ()
+    last_line = dict(sorted((source.line_of(key.start), source.line_of(value.end)) for key, value in spans))
+    for comment in comments:
+        alone = not source.text[source.text.rfind("\n", 0, comment.start()) + 1 : comment.start()].strip()
+        first = source.line_of(comment.start()) + alone
+        for whole_file, names in _IGNORE.findall(comment[0].lower()):
+            lines = [None] if whole_file else range(first, last_line.get(first, first) + 1)
+            silenced |= {(name.strip(), line) for name in names.split(",") for line in lines}
+    return (finding for finding in findings if not silenced & {(finding.name, None), (finding.name, finding.line)})

@@ -1,0 +1,137 @@
+"""Find the rules that can never decide anything.
+
+A condition is read as terms joined by `&&`. Comparisons of a field with a constant are reasoned about, and any other
+term is known only by its text. So some dead rules go unreported, but a live one is never called dead.
+"""
+
+import operator
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+from policyloop import cel
+from policyloop.policy import Finding, Policy, Rule, globs
+
+_LEXEME = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|//.*|&&|\|\||[<>=!]=|[\w.]+|\S""")
+_UNREAD_QUOTES = re.compile(r"""\b[rR][bB]?["']|'''|\"\"\"""")
+_FIELD = re.compile(r"[a-z]\w*(\.\w+)+")
+_OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+}
+
+Comparison = tuple[str, float | str]
+
+
+@dataclass
+class _Condition:
+    terms: set[str] = field(default_factory=set)
+    comparisons: dict[str, list[Comparison]] = field(default_factory=dict)
+
+    def implies(self, other: "_Condition") -> bool:
+        return other.terms <= self.terms and all(
+            name in self.comparisons and _implies(self.comparisons[name], wanted)
+            for name, wanted in other.comparisons.items()
+        )
+
+
+def dead_rules(policy: Policy) -> Iterator[Finding]:
+    earlier: list[tuple[Rule, _Condition]] = []
+    for rule in policy.rules:
+        condition = _read(rule, policy.params)
+        if why := _why_never(rule, condition, policy):
+            yield rule.place.at("when").finding("never-matches", why, "fix or remove the rule", severity="warning")
+            continue
+        for other, wider in earlier:
+            if other.on == rule.on and _covers(other, rule) and condition.implies(wider):
+                message = f"`{other.id}` ({other.place}) is tried first, and matches whenever this rule would"
+                way_out = "put this rule above it" if other.action == rule.action else "drop this rule"
+                help = f"narrow or disable `{other.id}`, or {way_out}"
+                yield rule.place.at("id").finding("shadowed-rule", message, help, severity="warning")
+                break
+        earlier.append((rule, condition))
+
+
+def _covers(wider: Rule, rule: Rule) -> bool:
+    if not wider.tools:
+        return True
+    return all(any(globs.covers(pattern, tool) for pattern in wider.tools) for tool in rule.tools or ["*"])
+
+
+def _why_never(rule: Rule, condition: _Condition, policy: Policy) -> str | None:
+    with suppress(cel.CelError):
+        if "false" in condition.terms or (rule.when and rule.when.is_constant and not rule.when.evaluate({})):
+            return "is always false"
+    for name, comparisons in condition.comparisons.items():
+        values = [value for value in _samples(comparisons) if _holds(value, comparisons)]
+        if not values:
+            return f"no value of {name} meets every condition"
+        limit = policy.budget.max_turns
+        if name == "run.turn" and limit and _implies(comparisons, [(">", limit)]):
+            return f"a run ends at max_turns = {limit}"
+        if name == "tool.name" and any(op == "==" for op, _ in comparisons) and not rule.applies_to(str(values[0])):
+            return f"`{values[0]}` is not among the rule's tools"
+    return None
+
+
+def _read(rule: Rule, params: dict[str, Any]) -> _Condition:
+    condition = _Condition()
+    for term in _terms(rule.when.source) if rule.when else ():
+        is_comparison = len(term) == 3 and term[1] in _OPERATORS and _FIELD.fullmatch(term[0])
+        value = _constant(term[2], params) if is_comparison and not term[0].startswith("params.") else None
+        if value is not None and (term[1] in ("==", "!=") or not isinstance(value, str)):
+            condition.comparisons.setdefault(term[0], []).append((term[1], value))
+        elif term != ["true"]:
+            condition.terms.add(" ".join(term))
+    return condition
+
+
+def _terms(source: str) -> list[list[str]]:
+    if _UNREAD_QUOTES.search(source):
+        return [[source]]
+    lexemes = [lexeme for lexeme in _LEXEME.findall(source) if not lexeme.startswith("//")]
+    terms: list[list[str]] = [[]]
+    depth = 0
+    for lexeme in lexemes:
+        depth += (lexeme in "([{") - (lexeme in ")]}")
+        if not depth and lexeme in ("||", "?"):
+            return [lexemes]
+        if not depth and lexeme == "&&":
+            terms.append([])
+        else:
+            terms[-1].append(lexeme)
+    return terms
+
+
+def _constant(lexeme: str, params: dict[str, Any]) -> float | str | None:
+    if lexeme[0] in "\"'":
+        return None if "\\" in lexeme else lexeme[1:-1]
+    if re.fullmatch(r"[0-9]{1,12}(\.[0-9]+)?", lexeme):
+        return float(lexeme)
+    value = params.get(lexeme.removeprefix("params.")) if lexeme.startswith("params.") else None
+    return value if type(value) is str or (type(value) in (int, float) and abs(value or 0) < 1e12) else None
+
+
+def _implies(given: list[Comparison], wanted: list[Comparison]) -> bool:
+    return all(_holds(value, wanted) for value in _samples(given + wanted) if _holds(value, given))
+
+
+def _samples(comparisons: list[Comparison]) -> list[float | str]:
+    """A value at, between and beyond the constants: all that these comparisons can tell apart."""
+    texts = [value for _, value in comparisons if isinstance(value, str)]
+    numbers = [-1e15, *sorted(value for _, value in comparisons if not isinstance(value, str)), 1e15]
+    return [*texts, *numbers, *((low + high) / 2 for low, high in pairwise(numbers))]
+
+
+def _holds(value: float | str, comparisons: list[Comparison]) -> bool:
+    return all(
+        _OPERATORS[op](value, constant) if isinstance(value, str) == isinstance(constant, str) else op == "!="
+        for op, constant in comparisons
+    )

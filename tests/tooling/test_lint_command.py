@@ -1,0 +1,148 @@
+import json
+import subprocess
+import sys
+import tomllib
+from itertools import product
+from pathlib import Path
+
+import jsonschema_rs
+import pytest
+from click.testing import CliRunner
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from policyloop.cli import main
+from policyloop.policy import loads
+from policyloop.policy.layers import BUILTINS
+from policyloop.policy.variables import Repeats, RunFacts
+from policyloop.tooling.lint_rules import dead_rules
+from tests.support.policies import EVERY_KEY, rule
+
+UNUSED = 'version = 1\nhints.spare = "é"\n'
+
+
+@pytest.fixture(autouse=True)
+def scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def run(*arguments, files=None):
+    for name, text in (files or {}).items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text, encoding="utf-8")
+    return CliRunner().invoke(main, arguments, catch_exceptions=False)
+
+
+@pytest.mark.parametrize("path", [*BUILTINS, str(BUILTINS["builtin:default"].parent), "every.toml"])
+def test_clean_policies(path):
+    result = run("lint", "--strict", path, files={"every.toml": EVERY_KEY})
+    assert (result.exit_code, "no errors, no warnings" in result.output) == (0, True)
+
+
+def test_a_folder_yields_only_its_policies():
+    others = {
+        "pyproject.toml": "[broken",
+        "config.toml": 'name = "app"\n[server]\nport = 1',
+        "a.test.toml": "version = 1\n[[cases]]",
+        ".venv/x.toml": "[broken",
+    }
+    result = run("lint", ".", "a.test.toml", files=others)
+    assert (result.exit_code, result.stderr) == (1, "Found no policy in ., a.test.toml.\n")
+    result = run("lint", ".", files={"deep/er/A.TOML": "[budgte]\nmax_turns = 1", "b.toml": "[broken"})
+    assert "Checked 2 policies" in result.output
+
+
+def test_warnings_fail_only_under_strict_and_can_be_ignored():
+    assert run("lint", "p.toml", files={"p.toml": UNUSED}).exit_code == 0
+    assert run("lint", "p.toml", "--strict").exit_code == 1
+    assert run("lint", "p.toml", "--strict", "--ignore", "unused-hint").exit_code == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "says"),
+    [
+        (["absent.toml"], "absent.toml does not exist"),
+        (["p.toml", "--ignore", "unknown-key"], "unused-hint"),
+        (["p.toml", "--tools", "p.toml"], "cannot read tools from p.toml"),
+        (["p.toml", "--tools", "nameless.json"], "tool 1 has no name"),
+        (["p.toml", "--tools", "broken.py"], "ZeroDivisionError"),
+    ],
+)
+def test_wrong_usage(arguments, says):
+    result = run("lint", *arguments, files={"p.toml": UNUSED, "nameless.json": "[{}]", "broken.py": "1 / 0"})
+    assert (result.exit_code, says in result.stderr) == (2, True)
+
+
+def test_python_tools():
+    files = {
+        "tools.py": 'print("noise")\ndef refund(amount: float) -> str:\n    "Refund."\n    return ""',
+        "p.toml": "version = 1\n" + rule("a", when="call.input.amuont > 1"),
+    }
+    found = json.loads(run("lint", "p.toml", "--tools", "tools.py", "--output-format", "json", files=files).stdout)
+    assert [finding["name"] for finding in found] == ["undeclared-effect", "unknown-input-field"]
+
+
+def test_concise_and_github():
+    files = {"a,b%.toml": UNUSED}
+    concise = run("lint", ".", "--output-format", "concise", files=files).output
+    assert concise.startswith("a,b%.toml:2:7: warning[unused-hint] hints.spare: is never used\nChecked")
+    assert run("lint", ".", "--output-format", "github").output == (
+        "::warning title=policyloop (unused-hint),file=a%2Cb%25.toml,line=2,col=7,endLine=2,endColumn=12"
+        "::hints.spare: is never used%0Ahelp: name it in a rule's `hint`, or remove it\n"
+    )
+
+
+def test_sarif():
+    log = json.loads(run("lint", ".", "--output-format", "sarif", files={"my policy.toml": UNUSED}).output)
+    (only,) = log["runs"]
+    assert (log["version"], only["tool"]["driver"]["rules"]) == ("2.1.0", [{"id": "unused-hint"}])
+    region = {"startLine": 2, "startColumn": 7, "endColumn": 12}
+    assert only["results"] == [
+        {
+            "ruleId": "unused-hint",
+            "level": "warning",
+            "message": {"text": "hints.spare: is never used\nhelp: name it in a rule's `hint`, or remove it"},
+            "locations": [{"physicalLocation": {"artifactLocation": {"uri": "my%20policy.toml"}, "region": region}}],
+        }
+    ]
+
+
+def test_lint_needs_no_sdk_and_no_environment():
+    Path("p.toml").write_text(EVERY_KEY, encoding="utf-8")
+    command = [sys.executable, "-X", "importtime", "-m", "policyloop", "lint", "p.toml"]
+    result = subprocess.run(command, env={}, capture_output=True, text=True, cwd=Path.cwd(), check=True)
+    assert "policyloop.policy" in result.stderr
+    assert "anthropic" not in result.stderr
+
+
+def test_the_schema_takes_good_policies_and_refuses_bad_ones():
+    validator = jsonschema_rs.validator_for(json.loads(run("schema").output))
+    for text in [EVERY_KEY, 'version = 1\nextends = "a.toml"', *(path.read_text() for path in BUILTINS.values())]:
+        validator.validate(tomllib.loads(text))
+    for text in ["budgte = {}", 'tools.a.timeout = "5"', 'rules = [{ on = "never" }]', 'context.a.type = "text"']:
+        assert not validator.is_valid(tomllib.loads("version = 1\n" + text))
+
+
+terms = st.builds(
+    "{} {} {}".format,
+    st.sampled_from(["run.turn", "repeats.failures", "-run.turn", "1 + run.turn"]),
+    st.sampled_from(["==", "!=", "<", "<=", ">", ">="]),
+    st.sampled_from(["1", "2", "params.max_repeated_failures", "2 - 1"]),
+)
+conditions = st.recursive(
+    terms | st.sampled_from(["true", "false"]),
+    lambda inner: st.builds(str.format, st.sampled_from(["{} && {}", "{} || {}", "!({} && {})"]), inner, inner),
+    max_leaves=3,
+)
+
+
+@settings(max_examples=200, deadline=None, derandomize=True, database=None)
+@given(st.lists(conditions, min_size=2, max_size=4))
+def test_a_rule_that_can_decide_is_never_called_dead(whens):
+    policy = loads("version = 1\n" + "".join(rule(f"r{n}", "turn", when=when) for n, when in enumerate(whens)))
+    deciding = set()
+    for turn, failures in product(range(5), repeat=2):
+        bindings = {"run": RunFacts(turn=turn), "repeats": Repeats(failures=failures), "params": policy.params}
+        deciding.add(next((f"rules[{n}]" for n in range(len(whens)) if policy.rules[n].when.evaluate(bindings)), None))
+    dead = {finding.key.partition(".")[0] for finding in dead_rules(policy) if finding.file == "<policy>"}
+    assert not dead & deciding
