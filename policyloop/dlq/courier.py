@@ -81,7 +81,7 @@ class Courier:
                     self._failing, backoff = False, POLL / 4
                 owed = "SELECT 1 FROM policyloop_letters WHERE deliver_to = ? LIMIT 1"
                 more, self._failing = bool(self._database.read(owed, redact(self._url))), False
-            except StoreError as error:
+            except Exception as error:
                 if not self._failing:
                     _warn(error)
                 more, self._failing, backoff = True, True, min(backoff * 2, MAX_BACKOFF)
@@ -94,7 +94,7 @@ class Courier:
                     self._changed.wait(backoff if self._failing else POLL)
 
 
-def _warn(error: StoreError) -> None:
+def _warn(error: Exception) -> None:
     from loguru import logger
 
     logger.warning("Dead letters wait in the store: {}", error)

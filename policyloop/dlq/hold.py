@@ -73,11 +73,13 @@ class Hold:
             record.save(sql, replace=True)
             sql(_RENEW, self.lease, record.id, self._name)
 
-        self._checkpoint = record.id  # first, as a commit that seems to fail may have gone through
+        is_first = self._checkpoint is None
+        self._checkpoint = record.id  # already, as a commit that seems to fail may have gone through
         self._heart.add(self)
         self._database.write(save)
         self._claimed = None
-        self._deliver(record.target_url)  # the living deliver the checkpoints of the dead
+        if is_first:
+            self._deliver(record.target_url)  # the living deliver the checkpoints of the dead
 
     def finish(self, letter: Letter | None, target_url: str | None = None) -> None:
         """Drop the checkpoint, mark the claimed letter as resumed and store the final letter, all or nothing."""

@@ -38,9 +38,10 @@ def timeline(letter: Letter) -> list[Entry]:
             unplaced += by_turn.pop(str(turn), [])
             place([made for made in unplaced if made.get("action") == "retry" and not made.get("call_id")])
         for block in _blocks(message.get("content")):
-            if "tool_use_id" in block:
-                place([made for made in unplaced if made.get("call_id") == block["tool_use_id"]])
+            own = [made for made in unplaced if made.get("call_id") == block.get("tool_use_id", object())]
+            place([made for made in own if made.get("action") in ("retry", "ask")])
             entries.append(_entry(role, block))
+            place([made for made in own if made in unplaced])
     if letter["pending"]:
         place(list(unplaced))
         entries.append(Entry("turn", f"turn {turn + 1}, not yet answered"))

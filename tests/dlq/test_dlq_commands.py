@@ -113,7 +113,7 @@ def test_the_timeline_puts_decisions_where_they_were_made():
     letter["messages"][:0] = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello."}]
     letter["decisions"].append({"action": "retry", "rule": "overloaded", "turn": 2, "attempt": 1, "wait": 2})
     entries = timeline(letter)
-    labels = ["user", "assistant", "user", "turn 1", "assistant", "call", "retry", "trip", "error", "retry"]
+    labels = ["user", "assistant", "user", "turn 1", "assistant", "call", "retry", "error", "trip", "retry"]
     assert [entry.label for entry in entries] == labels
     assert [entry.label for entry in entries if entry.kind == "deciding"] == ["trip"]
 
@@ -152,6 +152,7 @@ def test_markup_shows_as_text_in_a_browser(local, dlq, tmp_path):
     dom = re.sub(r'data-cause="[^"]*"', "", dom)
     assert "<title>Dead letters</title>" in dom
     assert (dom.count("<img"), dom.count("<script"), dom.count("<details")) == (0, 1, 1)
+    assert "1 shown</output>" in dom  # the page's own script did run
     assert "&lt;img src=x" in dom
     assert "\\x1b[2J" in dom
     assert 'class="deciding"' in dom

@@ -105,9 +105,28 @@ def test_a_checkpoint_is_delivered_only_once_it_lapses_and_a_pause_never(local, 
     assert set(target.arrived()) == {plain["id"], saved["id"]}
 
 
-def test_an_unroutable_message_is_not_taken_for_delivered(rabbitmq):
-    with pytest.raises(StoreError, match="unroutable"):
-        deliver_now(make_letter(), f"{rabbitmq.url}?exchange=amq.direct&routing_key=nobody")
+@pytest.mark.parametrize(
+    ("query", "cause"),
+    [
+        ("exchange=amq.direct&routing_key=nobody", "unroutable"),
+        ("exchange=typo", "no exchange"),
+        ("queue=full", "rejected"),
+    ],
+)
+def test_a_message_that_the_broker_drops_is_not_taken_for_delivered(rabbitmq, query, cause):
+    with rabbitmq.connect() as connection:
+        connection.channel().queue_declare(
+            "full", durable=True, arguments={"x-max-length": 0, "x-overflow": "reject-publish"}
+        )
+    with pytest.raises(StoreError, match=cause):
+        deliver_now(make_letter(), f"{rabbitmq.url}?{query}")
+
+
+def test_a_broker_with_a_lower_limit_gets_a_summary(local, make_target):
+    target, letter = make_target("rabbitmq"), awkward_letter(5_000_000)
+    local.put(letter, target.url)
+    delivered(local)
+    assert target.arrived()[letter["id"]]["body_in_store"]
 
 
 def test_an_existing_queue_keeps_its_arguments_and_messages_outlive_a_restart(rabbitmq):

@@ -16,7 +16,7 @@ import pytest
 from tests.support.postgres import free_port
 
 DEBIAN = Path("/usr/lib/rabbitmq/bin/rabbitmq-server")  # the one on PATH is a wrapper for the system's own node
-MAX_MESSAGE = 4 * 2**20  # below the usual limit, so that the client has to learn it
+MAX_MESSAGE = 4 * 2**20  # below the usual limit, so that the client has to find it out
 
 
 class RabbitMQ:
@@ -74,7 +74,7 @@ class RabbitMQ:
         shutil.rmtree(self._home)
 
     def connect(self):
-        return pika.BlockingConnection(pika.URLParameters(self.url))
+        return pika.Connection(pika.URLParameters(self.url))
 
     def new_queue(self):
         """The URL of a queue that does not exist yet."""

@@ -1,6 +1,8 @@
 """RabbitMQ: persistent, mandatory and confirmed, to `?queue=` or to `?exchange=` with `routing_key=`."""
 
-import re
+import queue
+import time
+from contextlib import suppress
 from typing import Any
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
@@ -9,8 +11,14 @@ import pika
 from policyloop.dlq.letter import Letter, encode, encode_within
 
 DEFAULT_QUEUE = "policyloop.dead-letters"
-DEFAULT_LIMIT = 16 * 2**20
-_TIMEOUTS = {"socket_timeout": "5", "stack_timeout": "10", "blocked_connection_timeout": "10", "heartbeat": "20"}
+LIMIT = 16 * 2**20
+SUMMARY_LIMIT = 64 * 2**10
+CONFIRM_WAIT = 20  # seconds
+_TIMEOUTS = {"socket_timeout": "5", "blocked_connection_timeout": "10", "heartbeat": "20"}
+
+
+class Refused(Exception):
+    """The broker closed the channel instead of confirming."""
 
 
 class Target:
@@ -23,38 +31,56 @@ class Target:
         if not parts.hostname or (parts.username and parts.password is None):
             raise ValueError("a RabbitMQ URL looks like amqp://USER:PASSWORD@HOST/VHOST?queue=NAME")
         self._parameters = pika.URLParameters(parts._replace(query=urlencode(options)).geturl())
-        self._limit = DEFAULT_LIMIT
+        self._answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._connection: Any = None
         self._channel: Any = None
 
     def send(self, letter: Letter, *, stored: bool) -> None:
+        body = encode_within(letter, LIMIT) if stored else encode(letter)
         try:
-            self._publish(letter["id"], encode_within(letter, self._limit) if stored else encode(letter))
-        except pika.exceptions.ChannelClosedByBroker as error:
-            # A broker tells its limit only by refusing a message.
-            limit = re.search(r"larger than (?:configured )?max size (\d+)", error.reply_text)
-            if not (limit and stored):
+            self._publish(letter["id"], body)
+        except Refused:  # which is how a broker with a lower limit tells of it
+            if not stored or len(body) <= SUMMARY_LIMIT:
                 raise
-            self._limit = int(limit[1])
-            self._publish(letter["id"], encode_within(letter, self._limit))
+            self._publish(letter["id"], encode_within(letter, SUMMARY_LIMIT))
 
     def close(self) -> None:
-        if self._connection and self._connection.is_open:
-            self._connection.close()
+        if self._connection:
+            self._connection.close(timeout=2)
 
     def _publish(self, letter_id: str, body: str) -> None:
         if not (self._channel and self._channel.is_open):
             self._open()
         properties = pika.BasicProperties(message_id=letter_id, content_type="application/json", delivery_mode=2)
         self._channel.basic_publish(self._exchange, self._routing_key, body.encode(), properties, mandatory=True)
+        answer = self._answer()
+        if isinstance(answer, pika.spec.Basic.Return):
+            raise ConnectionError(f"the message is unroutable: no queue is bound to {self._routing_key!r}")
+        if not isinstance(answer, pika.spec.Basic.Ack):
+            raise ConnectionError("the broker rejected the message: the queue may be full")
+
+    def _answer(self) -> Any:
+        deadline = time.monotonic() + CONFIRM_WAIT
+        while time.monotonic() < deadline:
+            with suppress(queue.Empty):
+                return self._answers.get(timeout=0.05)
+            if not self._connection.is_open:
+                raise ConnectionError("the connection closed before the broker confirmed")
+            if not self._channel.is_open:
+                raise Refused("the broker refused the message: it is too large, or this user may not publish")
+        raise TimeoutError(f"the broker did not confirm in {CONFIRM_WAIT} s")
 
     def _open(self) -> None:
-        self._connection = self._connection or pika.BlockingConnection(self._parameters)
+        self._connection = self._connection or pika.Connection(self._parameters)
         self._channel = self._connection.channel()
-        if not self._exchange:
+        if self._exchange:
+            self._channel.exchange_declare(self._exchange, passive=True)
+        else:
             try:  # a queue that exists keeps its own type and arguments
                 self._channel.queue_declare(self._queue, passive=True)
             except pika.exceptions.ChannelClosedByBroker:
                 self._channel = self._connection.channel()
                 self._channel.queue_declare(self._queue, durable=True)
-        self._channel.confirm_delivery()
+        # An unroutable message is returned and then confirmed, so the first answer is the one that counts.
+        self._channel.add_on_return_callback(lambda channel, method, *message: self._answers.put(method))
+        self._channel.confirm_delivery(lambda frame: self._answers.put(frame.method))
