@@ -16,9 +16,19 @@ Scope = Mapping[str, Type]
 
 _RANGES = {"int": (-(2**63), 2**63), "uint": (0, 2**64), "double": (0, math.inf)}
 _HABITS = {
-    "True": "true", "False": "false", "None": "null", "len": "size(x)", ".length": "x.size()", "str": "string(x)",
-    "float": "double(x)", ".any": ".exists(x, ...)", ".includes": ".contains(x)", ".strip": ".trim()",
-    ".lower": ".lowerAscii()", ".toLowerCase": ".lowerAscii()", ".get": "has(a.b) ? a.b : default",
+    "True": "true",
+    "False": "false",
+    "None": "null",
+    "len": "size(x)",
+    ".length": "x.size()",
+    "str": "string(x)",
+    "float": "double(x)",
+    ".any": ".exists(x, ...)",
+    ".includes": ".contains(x)",
+    ".strip": ".trim()",
+    ".lower": ".lowerAscii()",
+    ".toLowerCase": ".lowerAscii()",
+    ".get": "has(a.b) ? a.b : default",
 }
 
 
@@ -59,6 +69,7 @@ class _Checker:
         self.strict = strict
         self.frame = frame
         self.problems: list[Problem] = []
+        self.results: dict[tuple[object, ...], Type | None] = {}
         self.guards = 0  # how many enclosing operators may skip this subexpression or absorb its error
 
     def failure(self) -> CelError:
@@ -146,7 +157,7 @@ class _Checker:
             parent = node.children[0]
             message = f"`{parent.value if parent.kind == 'name' else owner}` has no field {brief(node.value)}"
             return self.add(problem_at(node.token, "unknown-field", message, suggest(node.value, owner.fields)))
-        if owner.kind == "map" and _comparable(owner.parameters[0], STRING):
+        if owner.kind == "map" and (not self.strict or _comparable(owner.parameters[0], STRING)):
             return owner.parameters[1]
         if owner.kind == "dyn":
             return DYN
@@ -158,11 +169,13 @@ class _Checker:
 
     def _map(self, node: Node, scope: Scope) -> Type:
         types = [self.type_of(child, scope) for child in node.children]
-        for index in range(0, len(types), 2):
-            if any(key.kind not in (*KEY_KINDS, "dyn") for key in members(types[index])):
-                message = f"a value of type {types[index]} cannot be a key"
-                types[index] = self.mismatch(node.children[index].span, message, "use a string, an int or a bool")
-        return map_of(self.either(types[::2]), self.either(types[1::2]))
+        keys = [self.as_key(found, key) for found, key in zip(types[::2], node.children[::2], strict=True)]
+        return map_of(self.either(keys), self.either(types[1::2]))
+
+    def as_key(self, found: Type, node: Node, kinds: tuple[str, ...] = KEY_KINDS) -> Type:
+        if all(member.kind in (*kinds, "dyn") for member in members(found)):
+            return found
+        return self.mismatch(node.span, f"a value of type {found} cannot be a key", "use a string, an int or a bool")
 
     def _logic(self, node: Node, scope: Scope) -> Type:
         for term in node.children:
@@ -204,27 +217,40 @@ class _Checker:
         function = FUNCTIONS.get(node.value)
         if function is None:
             return DYN if self.excused else self.add(unknown_function(node))
-        if function.vet and types and node.children[-1].is_text():
-            try:
-                function.vet(self.frame, node.children[-1].value)
-            except LimitError as error:
-                raise node.blame(error) from None
-            except CelError as error:
-                self.add(node.children[-1].blame(error).problems[0])
         if node.value in ("==", "!=", "in"):
             self.check_choices(node, types)
-        results: list[Type | None] = [None]
-        if any(len(overload.parameters) == len(types) for overload in function.overloads):
-            results = [self.result_of(function, each) for each in self.cases(function, types)]
-        if None in results:
-            problem = function.refuse(types).problems[0]
-            return self.mismatch(node.token, problem.message, problem.help)
-        return union(filter(None, results))
+        if node.value in ("in", "[]"):
+            key, container = (0, 1) if node.value == "in" else (1, 0)
+            if any(member.kind == "map" for member in members(types[container])):
+                types[key] = self.as_key(types[key], node.children[key], (*KEY_KINDS, "double"))
+        call = (function.name, *types)
+        if call not in self.results:
+            self.results[call] = self.result_of_every_mix(function, types)
+        if result := self.results[call]:
+            self.vet(function, node.children[-1])
+            return result
+        problem = function.refuse(types).problems[0]
+        return self.mismatch(node.token, problem.message, problem.help)
 
-    def cases(self, function: Function, types: list[Type]) -> list[tuple[Type, ...]]:
-        """Each mix of argument types that a call can meet. Equality takes a union whole."""
+    def vet(self, function: Function, argument: Node) -> None:
+        """Report a literal regex, duration, timestamp or time zone that cannot be read."""
+        if function.vet and argument.is_text():
+            try:
+                function.vet(self.frame, argument.value)
+            except LimitError as error:
+                raise argument.blame(error) from None
+            except CelError as error:
+                self.add(argument.blame(error).problems[0])
+
+    def result_of_every_mix(self, function: Function, types: list[Type]) -> Type | None:
+        """A call must work for each member of a union, except that equality takes a union whole."""
         whole = {"==": 2, "!=": 2, "in": 1}.get(function.name, 0)
-        return list(product(*[(each,) if index < whole else members(each) for index, each in enumerate(types)]))
+        results = []
+        for mix in product(*[(each,) if index < whole else members(each) for index, each in enumerate(types)]):
+            if (result := self.result_of(function, mix)) is None:
+                return None
+            results.append(result)
+        return union(results)
 
     def result_of(self, function: Function, types: tuple[Type, ...]) -> Type | None:
         results = []

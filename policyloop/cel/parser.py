@@ -19,8 +19,8 @@ _RESERVED = {
     *("let", "loop", "namespace", "package", "return", "var", "void", "while"),
 }
 _TRAILING_COMMAS = """
-%extend list_lit: "[" exprlist "," "]"
-%extend map_lit: "{" mapinits "," "}"
+%override list_lit: "[" (expr ",")* [expr] "]"
+%override map_lit: "{" (expr ":" expr ",")* [expr ":" expr] "}"
 """
 
 Parts = list[Any]  # the tokens and finished nodes that a grammar rule matched
@@ -78,8 +78,8 @@ def _inside(span: Span) -> Span:
     return span[0] + 1, max(span[1] - 1, span[0] + 2)
 
 
-def _listed(parts: Parts) -> tuple[Node, ...]:
-    """The arguments or elements among a rule's parts."""
+def _arguments(parts: Parts) -> tuple[Node, ...]:
+    """The arguments among a rule's parts."""
     return next((part for part in parts if isinstance(part, tuple)), ())
 
 
@@ -103,11 +103,12 @@ class _Builder:
         if len(parts) == 1:
             return parts[0]
         left, symbol, right = parts
-        if left.kind == "logic" and left.value == symbol and right.depth < left.depth:
-            left.children, left.span = (*left.children, right), _cover(parts)
+        terms = left.children if left.kind == "logic" and left.value == symbol else [left]
+        terms.append(right)
+        if len(terms) > 2 and right.depth < left.depth:  # A chain grows in place, so a long one takes linear time.
+            left.span = _cover(parts)
             return left
-        terms = left.children if left.kind == "logic" and left.value == symbol else (left,)
-        return Node("logic", symbol.value, _span(symbol), _cover(parts), (*terms, right))
+        return Node("logic", symbol.value, _span(symbol), _cover(parts), terms)
 
     def _binary(self, parts: Parts) -> Any:
         if len(parts) == 1:
@@ -118,7 +119,7 @@ class _Builder:
     member = primary = unary_not = unary_neg = _only
     relation_lt = relation_le = relation_gt = relation_ge = relation_eq = relation_ne = relation_in = _pair
     addition_add = addition_sub = multiplication_mul = multiplication_div = multiplication_mod = _pair
-    exprlist = mapinits = _separated
+    exprlist = _separated
     conditionalor = conditionaland = _logic
     relation = addition = multiplication = _binary
 
@@ -149,10 +150,10 @@ class _Builder:
             return _invalid(span, span, problem.name, problem.message, problem.help)
 
     def list_lit(self, parts: Parts) -> Node:
-        return Node("list", None, _span(parts[0]), _cover(parts), _listed(parts))
+        return Node("list", None, _span(parts[0]), _cover(parts), parts[1:-1:2])
 
     def map_lit(self, parts: Parts) -> Node:
-        return Node("map", None, _span(parts[0]), _cover(parts), _listed(parts))
+        return Node("map", None, _span(parts[0]), _cover(parts), parts[1:-1:2])
 
     def ident(self, parts: Parts) -> Node:
         name, span = parts[0].value, _span(parts[0])
@@ -176,7 +177,7 @@ class _Builder:
         return Node("call", "[]", _span(bracket), _cover(parts), (operand, index))
 
     def ident_arg(self, parts: Parts) -> Node:
-        name, arguments, token, span = parts[0].value, _listed(parts), _span(parts[0]), _cover(parts)
+        name, arguments, token, span = parts[0].value, _arguments(parts), _span(parts[0]), _cover(parts)
         if name != "has":
             return Node("call", name, token, span, arguments)
         if len(arguments) != 1 or arguments[0].kind != "select":
@@ -184,7 +185,13 @@ class _Builder:
         return Node("has", arguments[0].value, arguments[0].token, span, arguments[0].children)
 
     def member_dot_arg(self, parts: Parts) -> Node:
-        target, name, arguments, token, span = parts[0], parts[2].value, _listed(parts), _span(parts[2]), _cover(parts)
+        target, name, arguments, token, span = (
+            parts[0],
+            parts[2].value,
+            _arguments(parts),
+            _span(parts[2]),
+            _cover(parts),
+        )
         qualified = f"{target.value}.{name}" if target.kind == "name" else ""
         names_variable = bool(arguments) and arguments[0].kind == "name"
         if qualified == "strings.quote":

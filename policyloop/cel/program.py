@@ -43,7 +43,7 @@ class Program:
         self._ready = tuple(cls for cls in (bool, int, float, str) if conforms(cls(), expect) and not expect.choices)
         self._paths = list(variable_paths(tree, type_names))
         self.references = tuple(map(_reference, self._paths))
-        self.is_constant = self._run in planner.constants or not self._paths
+        self.is_constant = self._run in planner.constants or not any(variable_paths(tree, frozenset()))
 
     def __repr__(self) -> str:
         return f"Program({self.source!r})"
@@ -83,7 +83,10 @@ class Program:
             return watched if node in wanted else step
 
         with suppress(Exception):  # What failed is in `seen`.
-            Planner(self._type_names, [MAX_STEPS], watch).plan(self._tree, {})(bindings, self._frame.copy())
+            run = Planner(self._type_names, [MAX_STEPS], watch).plan(self._tree, {})
+            value = run(bindings, self._frame.copy())
+            if not seen:
+                seen[self._tree] = value
         explained, frame = dict[str, object](), [MAX_STEPS]
         for node in sorted(seen, key=lambda node: (node.span[0], -node.span[1])):
             text, value = self.source[slice(*node.span)], seen[node]

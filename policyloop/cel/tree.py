@@ -1,6 +1,6 @@
 """The syntax tree that the parser makes and the later stages read."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -30,7 +30,7 @@ class Node:
     value: Any
     token: Span  # what an error points at
     span: Span  # the whole subexpression
-    children: tuple["Node", ...] = ()
+    children: Sequence["Node"] = ()
     depth: int = field(init=False, default=1)
 
     def __post_init__(self) -> None:

@@ -110,7 +110,7 @@ def find(frame: Frame, mapping: Mapping[Any, Any], key: Any) -> Any:
     kind = kind_of(key)
     spend(frame, 4 + len(key) // CHARS_COMPARED_PER_STEP if kind == "string" else 12)
     if kind not in KEY_KINDS and kind != "double":
-        return MISSING
+        raise mismatch("a string, a number or a bool as a key", key)
     return mapping.get(_ExactKey(key) if key in (0, 1) else key, MISSING)
 
 

@@ -25,6 +25,8 @@ def decode(tagged):
 
 def spell(value):
     """Text that differs wherever type or value does, and in which NaN equals itself."""
+    if isinstance(value, bytearray):
+        return repr(bytes(value))
     if isinstance(value, dict):
         return str(sorted((spell(key), spell(element)) for key, element in value.items()))
     return str([spell(element) for element in value]) if isinstance(value, list) else repr(value)

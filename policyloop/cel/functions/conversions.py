@@ -1,6 +1,5 @@
 """`int`, `uint`, `double`, `string`, `bytes`, `bool`, `type` and `dyn`."""
 
-import math
 import re
 from typing import Any
 
@@ -59,9 +58,12 @@ def _spell_integer(number: int) -> str:
 
 
 def _spell_double(number: float) -> str:
-    if math.isfinite(number):
-        return repr(float(number)).removesuffix(".0")
-    return "NaN" if math.isnan(number) else "+Inf" if number > 0 else "-Inf"
+    """The fewest digits that read back the same, with an exponent from a million up, as other runtimes write it."""
+    shortest = repr(float(number)).removesuffix(".0")
+    if not 1e6 <= abs(number) < 1e16:
+        return shortest
+    digits = shortest.replace(".", "").strip("-0")
+    return f"{number:.{len(digits) - 1}e}"
 
 
 def _transcode(value: str | bytes) -> str | bytes:
@@ -82,6 +84,7 @@ for _integer in (INT, UINT):
     declare("int", (_integer,), INT, lambda number: int64(int(number)))
     declare("double", (_integer,), DOUBLE, to_double)
     declare("string", (_integer,), STRING, costing(_spell_integer), metered=True)
+declare("int", (BOOL,), INT, int)
 declare("int", (DOUBLE,), INT, _double_to_int)
 declare("int", (STRING,), INT, costing(lambda text: int64(_read_integer(text)), 12, 1), metered=True)
 declare("uint", (INT,), UINT, uint64)

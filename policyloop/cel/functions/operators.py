@@ -33,6 +33,11 @@ def quotient(a: int, b: int) -> int:
     return a // b if (a < 0) == (b < 0) else -(-a // b)
 
 
+def _remainder(a: int, b: int) -> int:
+    times = quotient(a, b)
+    return a - b * (int64(times) if b == -1 else times)
+
+
 def _divide_doubles(a: float, b: float) -> float:
     return a / b if b else a * math.copysign(math.inf, b)
 
@@ -48,7 +53,7 @@ _declare_arithmetic("+", operator.add, operator.add)
 _declare_arithmetic("-", operator.sub, operator.sub)
 _declare_arithmetic("*", operator.mul, operator.mul)
 _declare_arithmetic("/", quotient, _divide_doubles)
-_declare_arithmetic("%", lambda a, b: a - b * quotient(a, b), None)
+_declare_arithmetic("%", _remainder, None)
 declare("-", (INT,), INT, lambda a: int64(-a))
 declare("-", (DOUBLE,), DOUBLE, operator.neg)
 declare("!", (BOOL,), BOOL, operator.not_)

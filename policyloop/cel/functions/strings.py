@@ -44,11 +44,12 @@ def _compile_regex(pattern: str) -> Any:
 
 def _timed(frame: Frame, work: Run, *arguments: object) -> Any:
     """RE2's work varies a thousandfold for one size of input, so it pays by the CPU time that it took."""
+    spend(frame, _STEPS_PER_SEARCH)
     started = time.thread_time()
     try:
         return work(*arguments)
     finally:
-        spend(frame, _STEPS_PER_SEARCH + int((time.thread_time() - started) * STEPS_PER_CPU_SECOND))
+        spend(frame, int((time.thread_time() - started) * STEPS_PER_CPU_SECOND))
 
 
 def _regex(frame: Frame, pattern: str) -> Any:
@@ -141,7 +142,8 @@ def _split(frame: Frame, text: str, separator: str, most: int = -1) -> list[str]
     spend(frame, 3 * cuts)
     if separator:
         return text.split(separator, cuts)
-    return list(text) if cuts >= len(text) else [*text[:cuts], text[cuts:]]
+    cuts = min(cuts, len(text) - 1)
+    return [*text[:cuts], text[cuts:]]
 
 
 def _join(frame: Frame, parts: Sequence[str], separator: str = "") -> str:

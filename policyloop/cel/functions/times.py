@@ -67,7 +67,7 @@ _zones: dict[str, tzinfo] = {"UTC": UTC}  # ZoneInfo itself keeps only eight
 
 
 def _fraction(microseconds: int) -> str:
-    return f".{microseconds:06}".rstrip("0").rstrip(".")
+    return f".{microseconds:06}".removesuffix("000") if microseconds else ""
 
 
 def _spell_duration(span: timedelta) -> str:
@@ -139,5 +139,6 @@ for _name, _read in _FIELDS.items():
     declare(_name, (TIMESTAMP,), INT, partial(_read_field, _read), metered=True)
     declare(_name, (TIMESTAMP, STRING), INT, partial(_read_field, _read), metered=True)
     FUNCTIONS[_name].vet = _read_zone
-for _name, _unit in {".getHours": "h", ".getMinutes": "m", ".getSeconds": "s", ".getMilliseconds": "ms"}.items():
+for _name, _unit in {".getHours": "h", ".getMinutes": "m", ".getSeconds": "s"}.items():
     _declare(_name, (DURATION,), INT, partial(_count_units, _NANOSECONDS[_unit] // 1000))
+_declare(".getMilliseconds", (DURATION,), INT, lambda span: _count_units(1000, span) - 1000 * _count_units(10**6, span))

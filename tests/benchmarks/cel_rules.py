@@ -1,0 +1,88 @@
+"""Our CEL against the other runtimes for Python, on the kinds of rule that policies hold.
+
+Each rule is compiled once. Each evaluation starts from plain Python data: only the variables that it reads.
+"""
+
+import time
+from statistics import geometric_mean
+
+import cel as rust
+import celpy
+from cel_expr_python import cel as google
+
+from policyloop import cel
+
+DATA = {
+    "tool": {"name": "issue_refund", "effect": "write"},
+    "call": {"attempt": 1, "input": {"amount": 250, "currency": "EUR", "to": "ada@example.com", "tags": ["a", "vip"]}},
+    "error": {"kind": "unavailable", "status": 503, "code": "40P01", "message": "deadlock detected on relation 4711"},
+    "context": {"tier": "free", "limit": 100},
+    "run": {"turn": 7, "cost_usd": 0.12},
+    "history": [{"tool": f"tool_{n % 5}", "ok": n % 3 > 0} for n in range(20)],
+}
+RULES = [
+    "run.turn > 5",
+    'context.tier == "free" && run.cost_usd > 0.10',
+    'tool.name == "issue_refund" && call.input.amount > 100 && call.attempt < 3',
+    "call.input.amount * 2 > context.limit + 50",
+    "error.status >= 500 ? call.attempt < 3 : false",
+    'error.code in ["40001", "40P01"]',
+    '"vip" in call.input.tags',
+    'has(call.input.currency) && call.input.currency != "USD"',
+    'tool.name.startsWith("issue_") && !call.input.to.endsWith("@example.org")',
+    'error.message.contains("deadlock") && size(error.message) < 200',
+    'call.input.to.matches("^[a-z.]+@example[.](com|org)$")',
+    'error.message.matches("(?i)deadlock|timed? ?out")',
+    'history.exists(c, c.tool == "tool_4" && !c.ok)',
+    "history.filter(c, !c.ok).size() >= 3",
+    "call.input.tags.all(t, size(t) < 10)",
+]
+
+
+def contenders(source):
+    """For each runtime, a function that evaluates the rule."""
+    ours = cel.compile(source)
+    data = {reference.path[0]: DATA[reference.path[0]] for reference in ours.references}
+    in_cpp = google.NewEnv(variables=dict.fromkeys(data, google.Type.DYN)).compile(source)
+    in_rust = rust.compile(source)
+    environment = celpy.Environment()
+    in_python = environment.program(environment.compile(source))
+    return {
+        "policyloop": lambda: ours.evaluate(data),
+        "cel-expr-python": lambda: in_cpp.eval(data=data).value(),
+        "common-expression-language": lambda: in_rust.execute(data),
+        "cel-python": lambda: in_python.evaluate({name: celpy.json_to_cel(value) for name, value in data.items()}),
+    }
+
+
+def microseconds(run, repeats):
+    started = time.process_time()
+    for _ in range(repeats):
+        run()
+    return (time.process_time() - started) / repeats * 1e6
+
+
+def measure(runs):
+    """The best of seven interleaved rounds of about 10 ms."""
+    repeats = {name: max(1, int(10_000 / max(microseconds(run, 10), 0.1))) for name, run in runs.items()}
+    rounds = [{name: microseconds(run, repeats[name]) for name, run in runs.items()} for _ in range(7)]
+    return [min(times[name] for times in rounds) for name in runs]
+
+
+def main():
+    print(f"{'ours':>7} {'C++':>7} {'Rust':>7} {'celpy':>7} {'lead':>6}  (microseconds; lead over the faster native)")
+    over_native, over_celpy = [], []
+    for source in RULES:
+        runs = contenders(source)
+        answers = {name: bool(run()) for name, run in runs.items()}
+        assert all(answers.values()), (source, answers)
+        ours, cpp, in_rust, in_python = measure(runs)
+        over_native.append(min(cpp, in_rust) / ours)
+        over_celpy.append(in_python / ours)
+        print(f"{ours:7.2f} {cpp:7.2f} {in_rust:7.2f} {in_python:7.0f} {over_native[-1]:5.1f}x  {source}")
+    for name, leads in (("the faster native runtime", over_native), ("cel-python", over_celpy)):
+        print(f"Over {name}: {geometric_mean(leads):.1f}x by geometric mean, {min(leads):.1f}x at the least")
+
+
+if __name__ == "__main__":
+    main()
