@@ -3,9 +3,11 @@
 import json
 import re
 import tomllib
+import unicodedata
 from bisect import bisect_right
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -64,9 +66,8 @@ class Source:
         self, span: Span, name: str, message: str, help: str = "", severity: Severity = "error", key: Key = ()
     ) -> Finding:
         line = self.line_of(span.start)
-        start, end = self._line_starts[line - 1], self._line_starts[line] - 1
-        length = max(1, min(span.end, end) - span.start)
-        column, text = span.start - start + 1, self.text[start:end]
+        column, text = span.start - self._line_starts[line - 1] + 1, self._lines[line - 1]
+        length = max(1, min(span.end - span.start, len(text) + 1 - column))
         return Finding(name, message, self.file, line, column, length, dotted(key), help, text, severity)
 
     def line_of(self, offset: int) -> int:
@@ -77,8 +78,12 @@ class Source:
         return positions.scan(self.text)
 
     @cached_property
+    def _lines(self) -> list[str]:
+        return self.text.split("\n")
+
+    @cached_property
     def _line_starts(self) -> list[int]:
-        return [0, *(newline.end() for newline in re.finditer("\n", self.text + "\n"))]
+        return [0, *accumulate(len(line) + 1 for line in self._lines)]
 
     def _syntax_error(self, error: str) -> Finding:
         match = _TOML_ERROR.fullmatch(error)
@@ -87,6 +92,8 @@ class Source:
         offset = self._line_starts[int(line) - 1] + int(column) - 1 if line else len(self.text.rstrip())
         helps = (help for start, help in _TOML_HELP.items() if message.startswith(start))
         help = next(helps, "look for an unclosed quote or bracket here or just before")
+        if not (char := self.text[offset : offset + 1]).isascii():  # As pasted from a document or a chat.
+            help = f"this is {unicodedata.name(char, ascii(char))}: retype it in plain ASCII, or put it in quotes"
         return self.finding(Span(offset, offset), "toml-syntax", message[0].lower() + message[1:], help)
 
 

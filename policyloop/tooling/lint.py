@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
+from functools import lru_cache
 
 from policyloop.core.scrub import find_credential
 from policyloop.policy import Finding, Policy, PolicyError, RetryClass, globs, positions
@@ -117,30 +118,27 @@ def _waits(retry: RetryClass) -> float:
 
 def _credentials(source: Source) -> Iterator[Finding]:
     for line in re.finditer(".+", source.text):
-        for start, end in _credential_spans(line[0]):
-            span = positions.Span(line.start() + start, line.start() + end)
+        if span := _credential(line[0]):
+            place = positions.Span(line.start() + span[0], line.start() + span[1])
             help = 'revoke it if it is real; a target\'s url can take it from "${VAR}"'
-            yield source.finding(span, "credential", "a credential is written into the file", help, "warning")
+            yield source.finding(place, "credential", "a credential is written into the file", help, "warning")
 
 
-def _credential_spans(text: str) -> Iterator[tuple[int, int]]:
-    done = 0
-    while span := find_credential(text[done:]):
-        start, done = done + span[0], done + span[1]
-        if "${" not in text[start:done]:
-            yield start, done
+@lru_cache(maxsize=8)
+def _credential(line: str) -> tuple[int, int] | None:
+    """The place of a line's credential or, if it has several, all from the first on."""
+    span = find_credential(line)
+    return (span[0], len(line)) if span and find_credential(line[span[1] :]) else span
 
 
 def _without_credentials(finding: Finding) -> Finding:
     """Lint's output goes to CI logs, which more people read than the file."""
-    text, message = finding.text, finding.message
-    for start, end in _credential_spans(text):
-        secret, stars = text[start:end], "*" * (end - start)
-        text, message = (
-            text[:start] + stars + text[end:],
-            message.replace(secret, stars) if len(secret) > 12 else message,
-        )
-    return replace(finding, text=text, message=message)
+
+    def hidden(text: str) -> str:
+        start, end = _credential(text) or (0, 0)
+        return text[:start] + "*" * (end - start) + text[end:]
+
+    return replace(finding, text=hidden(finding.text), message=hidden(finding.message))
 
 
 def _unsilenced(findings: list[Finding], source: Source, ignore: Collection[str]) -> Iterator[Finding]:

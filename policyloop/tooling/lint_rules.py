@@ -9,7 +9,8 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import pairwise
+from functools import cached_property
+from math import inf, nextafter
 from typing import Any
 
 from policyloop import cel
@@ -35,28 +36,45 @@ class _Condition:
     terms: set[str] = field(default_factory=set)
     comparisons: dict[str, list[Comparison]] = field(default_factory=dict)
 
+    @cached_property
+    def samples(self) -> dict[str, list[float | str]]:
+        """For each field, values that meet its comparisons, the least and the greatest among them."""
+        return {
+            name: [value for value in _edges(comparisons) if _holds(value, comparisons)]
+            for name, comparisons in self.comparisons.items()
+        }
+
     def implies(self, other: "_Condition") -> bool:
-        return other.terms <= self.terms and all(
-            name in self.comparisons and _implies(self.comparisons[name], wanted)
-            for name, wanted in other.comparisons.items()
-        )
+        for name, wanted in other.comparisons.items():
+            if name not in self.samples or not all(_holds(value, wanted) for value in self.samples[name]):
+                return False
+            if any(op == "!=" and _holds(value, self.comparisons[name]) for op, value in wanted):
+                return False
+        return other.terms <= self.terms
+
+    def marks(self) -> list[object]:
+        """What a condition shares with any that implies it, the most telling first. It spares comparing all pairs."""
+        equalities = [(name, value) for name, each in self.comparisons.items() for op, value in each if op == "=="]
+        return [*equalities, *sorted(self.terms, key=len, reverse=True), *self.comparisons, None]
 
 
 def dead_rules(policy: Policy) -> Iterator[Finding]:
-    earlier: list[tuple[Rule, _Condition]] = []
+    earlier: dict[object, list[tuple[Rule, _Condition]]] = {}
     for rule in policy.rules:
         condition = _read(rule, policy.params)
         if why := _why_never(rule, condition, policy):
             yield rule.place.at("when").finding("never-matches", why, "fix or remove the rule", severity="warning")
             continue
-        for other, wider in earlier:
-            if other.on == rule.on and _covers(other, rule) and condition.implies(wider):
-                message = f"`{other.id}` ({other.place}) is tried first, and matches whenever this rule would"
-                way_out = "put this rule above it" if other.action == rule.action else "drop this rule"
-                help = f"narrow or disable `{other.id}`, or {way_out}"
-                yield rule.place.at("id").finding("shadowed-rule", message, help, severity="warning")
-                break
-        earlier.append((rule, condition))
+        marks = [(rule.on, mark) for mark in condition.marks()]
+        candidates = (entry for mark in marks for entry in earlier.get(mark, ()))
+        shadows = (other for other, wider in candidates if _covers(other, rule) and condition.implies(wider))
+        if other := next(shadows, None):
+            message = f"`{other.id}` ({other.place}) is tried first, and matches whenever this rule would"
+            way_out = "put this rule above it" if other.action == rule.action else "drop this rule"
+            help = f"narrow or disable `{other.id}`, or {way_out}"
+            yield rule.place.at("id").finding("shadowed-rule", message, help, severity="warning")
+        else:
+            earlier.setdefault(marks[0], []).append((rule, condition))
 
 
 def _covers(wider: Rule, rule: Rule) -> bool:
@@ -70,11 +88,10 @@ def _why_never(rule: Rule, condition: _Condition, policy: Policy) -> str | None:
         if "false" in condition.terms or (rule.when and rule.when.is_constant and not rule.when.evaluate({})):
             return "is always false"
     for name, comparisons in condition.comparisons.items():
-        values = [value for value in _samples(comparisons) if _holds(value, comparisons)]
-        if not values:
+        if not (values := condition.samples[name]):
             return f"no value of {name} meets every condition"
         limit = policy.budget.max_turns
-        if name == "run.turn" and limit and _implies(comparisons, [(">", limit)]):
+        if name == "run.turn" and limit and all(_holds(value, [(">", limit)]) for value in values):
             return f"a run ends at max_turns = {limit}"
         if name == "tool.name" and any(op == "==" for op, _ in comparisons) and not rule.applies_to(str(values[0])):
             return f"`{values[0]}` is not among the rule's tools"
@@ -119,19 +136,15 @@ def _constant(lexeme: str, params: dict[str, Any]) -> float | str | None:
     return value if type(value) is str or (type(value) in (int, float) and abs(value or 0) < 1e12) else None
 
 
-def _implies(given: list[Comparison], wanted: list[Comparison]) -> bool:
-    return all(_holds(value, wanted) for value in _samples(given + wanted) if _holds(value, given))
-
-
-def _samples(comparisons: list[Comparison]) -> list[float | str]:
-    """A value at, between and beyond the constants: all that these comparisons can tell apart."""
-    texts = [value for _, value in comparisons if isinstance(value, str)]
-    numbers = [-1e15, *sorted(value for _, value in comparisons if not isinstance(value, str)), 1e15]
-    return [*texts, *numbers, *((low + high) / 2 for low, high in pairwise(numbers))]
+def _edges(comparisons: list[Comparison]) -> Iterator[float | str]:
+    for _, value in comparisons:
+        yield from [value] if isinstance(value, str) else [value, nextafter(value, -inf), nextafter(value, inf)]
+    yield from (-inf, inf)
 
 
 def _holds(value: float | str, comparisons: list[Comparison]) -> bool:
-    return all(
-        _OPERATORS[op](value, constant) if isinstance(value, str) == isinstance(constant, str) else op == "!="
-        for op, constant in comparisons
-    )
+    for op, constant in comparisons:
+        alike = isinstance(value, str) == isinstance(constant, str)
+        if not (_OPERATORS[op](value, constant) if alike else op == "!="):
+            return False
+    return True
