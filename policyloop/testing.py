@@ -324,15 +324,21 @@ def _content_problems(request: Json) -> Iterator[str]:
         yield f"at most 4 blocks may have cache_control, and {marks} do"
 
 
+def _turns(request: Json) -> Iterator[tuple[int, str, list[Json]]]:
+    """Each turn's first index, role and blocks. The API joins neighbouring messages of one role."""
+    for role, group in itertools.groupby(enumerate(request["messages"]), key=lambda pair: pair[1]["role"]):
+        messages = list(group)
+        yield messages[0][0], role, [block for _, message in messages for block in _blocks(message["content"])]
+
+
 def _pairing_problems(request: Json) -> Iterator[str]:
     seen: set[str] = set()
     unresolved: set[str] = set()  # server tools' calls that have no result yet
     asked: dict[str, Json] = {}
     programmatic = False
-    for index, message in enumerate(request["messages"]):
-        blocks = _blocks(message["content"])
+    for index, role, blocks in _turns(request):
         answers = [block["tool_use_id"] for block in blocks if block["type"] == "tool_result"]
-        if missing := [id for id in asked if id not in answers or message["role"] != "user"]:
+        if missing := [id for id in asked if id not in answers or role != "user"]:
             yield f"messages.{index}: tool_use ids have no tool_result in the next message: {', '.join(missing)}"
         if orphans := [id for id in answers if id not in asked]:
             yield f"messages.{index}: tool_result ids have no tool_use in the message before: {', '.join(orphans)}"
@@ -341,14 +347,17 @@ def _pairing_problems(request: Json) -> Iterator[str]:
         if any(block["type"] != "tool_result" for block in blocks[: len(answers)]):
             yield f"messages.{index}: tool_result blocks must come first"
         programmatic = any((use.get("caller") or {}).get("type", "direct") != "direct" for use in asked.values())
-        if message["role"] == "user" and len(blocks) > len(answers) and (unresolved or programmatic):
+        if role == "user" and len(blocks) > len(answers) and (unresolved or programmatic):
             yield f"messages.{index}: only tool_result blocks may follow an unresolved server tool or programmatic call"
         asked = {block["id"]: block for block in blocks if block["type"] == "tool_use"}
+        in_turn: set[str] = set()
         for block in blocks:
             if block["type"] in ("tool_use", *_SERVER_CALLS):
-                if block["id"] in seen:
+                # Recordings show the API taking another vendor's id again in a later turn.
+                if block["id"] in (seen if "toolu_" in block["id"] else in_turn):
                     yield f"messages.{index}: the tool_use id {block['id']} is repeated"
                 seen.add(block["id"])
+                in_turn.add(block["id"])
             if block["type"] in _SERVER_CALLS:
                 unresolved.add(block["id"])
             unresolved.discard(block.get("tool_use_id", ""))

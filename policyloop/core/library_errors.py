@@ -42,7 +42,7 @@ _CLASSES = _WRAPPERS | _table(
     (REFUSED, "gaierror herror SSLCertVerificationError RetryableError"),
     (NEVER_BEGAN, "ConnectTimeout ConnectTimeoutError ConnectionTimeout ConnectionTimeoutError PoolTimeout"),
     (NEVER_BEGAN, "EmptyPoolError sqlalchemy.TimeoutError"),
-    (TIMED_OUT, "TimeoutError Timeout TimeoutException TimeoutExpired ReadTimeoutError"),
+    (TIMED_OUT, "TimeoutError Timeout TimeoutException TimeoutExpired ReadTimeoutError ServerTimeoutError"),
     (LOST, "ConnectionResetError ConnectionAbortedError BrokenPipeError SSLError NetworkError ProtocolError"),
     (LOST, "ClientConnectionError ClientPayloadError ChunkedEncodingError ConnectionClosedError ConnectionClosed"),
     (LOST, "IncompleteRead IncompleteReadError BadStatusLine SMTPServerDisconnected RetryError"),
@@ -154,7 +154,8 @@ def _tool_error(error: ToolError) -> Fault:
     fault = {"rate_limited": LIMITED, "timeout": TIMED_OUT, "unavailable": LOST}.get(error.kind, Fault(error.kind))
     if error.status >= 400:
         by_status = _by_status(error.status)
-        fault = by_status if error.kind == "failed" else replace(fault, may_have_landed=by_status.may_have_landed)
+        landed = fault.may_have_landed or by_status.may_have_landed
+        fault = by_status if error.kind == "failed" else replace(fault, may_have_landed=landed)
     fault = replace(fault, status=error.status, code=error.code, message=error.message, field=error.field)
     transient = fault.transient or error.retry_after is not None
     return replace(fault, hint=error.hint, retry_after=error.retry_after or 0.0, transient=transient)
@@ -211,9 +212,9 @@ def _process(exc: Any) -> Fault | None:
 
 def _status(exc: BaseException) -> int:
     paths = ("status_code", "http_status", "response.status_code", "response.ResponseMetadata.HTTPStatusCode")
-    statuses = [attribute(exc, path) for path in (*paths, "response.status")]
-    if attribute(exc, "headers") is not None or attribute(exc, "response") is not None:  # else an exit status, say
-        statuses += [attribute(exc, "status"), attribute(exc, "code")]
+    spoke_http = any(attribute(exc, name) is not None for name in ("headers", "response"))  # or it is an exit status
+    vague = ("status", "code") if spoke_http else ()
+    statuses = (attribute(exc, path) for path in (*paths, "response.status", *vague))
     return next((int(status) for status in statuses if isinstance(status, int) and 200 <= status < 600), 0)
 
 
@@ -226,7 +227,8 @@ def _http(exc: BaseException, now: float) -> Fault | None:
         return None
     response, headers = attribute(exc, "response"), _headers(exc)
     codes = ("error_code", "response.Error.Code", "code", "type")
-    code = _first_text(*(attribute(exc, path) for path in codes))
+    # aiohttp's `code` is the status again, and warns when read.
+    code = "" if package_of(exc) == "aiohttp" else _first_text(*(attribute(exc, path) for path in codes))
     fault = _by_status(status)
     if status < 300:
         fault = _STREAM_ERRORS.get(_first_text(attribute(exc, "type"))) or _transport(exc) or fault
@@ -235,11 +237,13 @@ def _http(exc: BaseException, now: float) -> Fault | None:
     elif status == 409 and package_of(exc) == "anthropic":  # a lock timeout, by that API's convention
         fault = REFUSED
     fault = _VENDOR_CODES.get(code, fault)
+    hops = (attribute(each, "status_code") for each in attribute(response, "history") or ())
+    fault = replace(fault, may_have_landed=fault.may_have_landed or any(hop in (302, 303) for hop in hops))
     advice = headers.get("x-should-retry") if status >= 400 and code not in _VENDOR_CODES else None
     transient = {"true": True, "false": False}.get(advice or "", fault.transient)
     message = _first_text(attribute(exc, "api_message"))
     if not message:  # `_content` is the body only where it is loaded: reading `text` could wait on the network
-        message = text_of(exc).partition("\nFor more information check:")[0]
+        message = _shortened(text_of(exc).partition("\nFor more information check:")[0])
         if attribute(exc, "body") is None:
             message = _with_body(message, attribute(response, "_content"))
     retry_after = _retry_after(headers, now)
@@ -269,10 +273,15 @@ def _with_body(message: str, body: object) -> str:
         body = body[: _MAX_BODY_CHARS * 8].decode(errors="replace")
     if not isinstance(body, str) or "\0" in body or re.match(r"(?i)\s*<(!doctype html|html)", body):
         return message
-    text = body.strip()
-    if len(text) > _MAX_BODY_CHARS:  # cut between words: half a credential would get past the scrubber
-        text = re.sub(r"^[^\s\"',]*", "", text[:_MAX_BODY_CHARS][::-1])[::-1] + "..."
+    text = _shortened(body.strip())
     return message if text in message else f"{message}\n{text}"
+
+
+def _shortened(text: str) -> str:
+    """Cut between words: half a credential would get past the scrubber."""
+    if len(text) <= _MAX_BODY_CHARS:
+        return text
+    return text[: max(text.rfind(mark, 0, _MAX_BODY_CHARS) for mark in " \n\"',") + 1] + "..."
 
 
 def _transport(exc: BaseException) -> Fault | None:

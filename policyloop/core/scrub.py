@@ -26,9 +26,9 @@ _VENDOR_KEYS = (
     r"|gh[pousr]_[A-Za-z0-9]{20,}|github_pat_\w{20,}|glpat-[\w-]{16,}|(?:xox[abeprs]|xapp)-[\w-]{10,}"
     r"|(?:AKIA|ASIA)[A-Z0-9]{16}\b|AIza[\w-]{30,}|ya29\.[\w.-]{20,}|GOCSPX-[\w-]{20,}|SG\.[\w-]{16,}\.[\w-]{16,}"
     r"|(?:npm|hf|gsk|shpat|dop_v1|lin_api)_[A-Za-z0-9]{30,}|pypi-AgE[\w-]{30,}|hv[sb]\.[\w-]{20,}"
-    r"|eyJ[\w-]{8,}\.[\w-]{2,}(?:\.[\w-]*)+"
 )
-_URL_PASSWORD = r"""://[^\s:/?#"'<>\[]*:([^\s/"<>]+)@"""
+_JWT = r"(eyJ[\w-]{8,}\.[\w-]*(?:\.[\w-]+)+)"
+_URL_PASSWORD = r"""://[^\s:/?#"'<>\[]*:([^\s/"<>?]+(?:\?[^\s/"<>=]*)?)@"""
 # In each shape, the one group is the credential.
 _SHAPES = (
     rf"{_START}({_VENDOR_KEYS})",
@@ -45,10 +45,16 @@ _SHAPES = (
 # A name that may be a secret's, and what joins it to its value.
 _LABEL = (
     r"(?i)(?:pass(?:word|wd|phrase)?|pwd|secret|token|key(?:_base)?|credential|auth(?:orization)?|cookie|sess(?:ion_?)?id)"
-    r"""s?(\\*["']?\]?[ \t]*(?:=>|:=|[:=])[ \t]*|\\*["'], ?| )"""
+    r"""s?(\\*["']?\]?[ \t]*(?:=>|:=|[:=])[ \t]*|\\*["'], ?| provided: |[ >])"""
 )
-_QUOTED = r"""[bu]?(?:"((?:[^"\\\n]|\\.)*)|'((?:[^'\\\n]|\\.)*)|\\+"((?:[^"\\\n]|\\+[^"\\\n])*)|\\+'([^'\\\n]*))"""
-_BARE = r"""((?:[^\s"'\\,;&<>(){}\[\]]|\[redacted\])(?:[^\s"'\\,;&]*[^\s"'\\,;&)}>.])?)"""
+_VALUES = (
+    r"""(?:SecretStr\(|[bu])?(?:"((?:[^"\\\n]|\\.)*)|'((?:[^'\\\n]|\\.)*))""",
+    r"""b?\\"((?:[^"\\\n]|\\[^"\\\n]|\\\\\\?.)*)""",  # JSON within JSON
+    r"""b?\\+["']([^"'\\\n]*)""",
+    r"(<[\w -]+>|\{\{ ?[\w.]+ ?\}\}|\$\{\w+\})",
+    r"""((?:\[redacted\]|[^\s"'\\,;&)}\]>])(?:[^\s"'\\,;&]*[^\s"'\\,;&)}>.])?)""",
+)
+_COLLECTION = r"""[\[{(]\s*(?:\\*["'\[\]{})]|\w+: )"""
 _AUTHORIZATION = r"""(?i:basic|bearer|token|negotiate|ntlm|apikey|bot) +([^\s"'\\,;]+)|([\w-]+ +\w+=[^\r\n]*)"""
 _COOKIES = r"""([^\s="']+=[^\s"'\\]*(?: [^\s="']+=[^\s"'\\]*)*)"""
 
@@ -62,7 +68,8 @@ _HARMLESS_NAME = re.compile(r"(?:page|next|continuation|pagination|sync|cursor|i
 _EVERYDAY_NAME = re.compile(r"(?:token|auth|authorization|credentials?|cookies?|secrets?|pwd|.*tokens)")
 _NO_SECRET = re.compile(
     r"(?i)|null|none|nil|true|false|yes|no|on|off|undefined|required|missing|invalid|expired|empty|unset|enabled"
-    r"|disabled|str|string|bearer|basic|\W{1,3}|[*x.]+|\[redacted\]|<[\w -]+>|\$\{?[a-z_]+\}?|\{\{? ?[\w.]+ ?\}\}?"
+    r"|disabled|str|string|bearer|basic|\W{1,3}|[*x.]+|\[redacted\]|<[\w -]+>"
+    r"|\$(?-i:[A-Z_]+)|\$\{\w+\}|\{\{? ?[\w.]+ ?\}\}?"
 )
 _STOCK_PASSWORDS = re.compile(
     r"(?i)password|postgres(?:ql)?|secret|testing|example|default|localhost|rabbitmq|mongodb|docker|development"
@@ -109,7 +116,7 @@ class Scrubber:
             spans = list(_credentials(data))
             spans += [span for secret in self._secrets if secret in data for span in _occurrences(secret, data)]
             spans += [match.span() for pattern in self._patterns for match in pattern.finditer(data)]
-            if (hidden := _hide(data, spans)) == data:
+            if (hidden := _hide(data, [(start, end) for start, end in spans if start < end])) == data:
                 break
             data = hidden
         return _decode(data)
@@ -133,8 +140,7 @@ class Scrubber:
 def find_credential(text: str) -> _Span | None:
     """Where the first credential in the text starts and ends."""
     data = _encode(text)
-    spans = (span for span in _credentials(data) if not _NO_SECRET.fullmatch(_decode(data[slice(*span)])))
-    span = min(spans, default=None)
+    span = min(_credentials(data), default=None)
     return span and (len(_decode(data[: span[0]])), len(_decode(data[: span[1]])))
 
 
@@ -144,10 +150,10 @@ def secret_values(environ: Mapping[str, str]) -> list[str]:
     for variable, value in environ.items():
         name, value = _snake_case(variable), value.strip()
         is_path = re.fullmatch(r"(?:~|\.*)(?:/[a-z0-9_.-]+)+/?|[A-Za-z]:\\.*", value)
-        maybe = re.search(r"(?:^|_)(?:key|pass|pat|token|secret|password|salt|webhook)(?:_|$)", name)
-        if name in ("pwd", "oldpwd") or is_path or name.endswith(("_file", "_path", "_dir", "_name", "_id")):
-            pass
-        elif _is_secret_name(name) or name.endswith("_pass") or (maybe and _is_opaque(value)):
+        maybe = re.search(r"(?:^|_)(?:key|pass|pat|tokens?|secret|password|salt|webhook)(?:_|$)", name)
+        surely = (_is_secret_name(name) and not name.endswith("tokens")) or name.endswith("_pass")
+        is_pointer = is_path or re.search(r"^(?:old)?pwd$|_(?:file|path|dir|name|id|url|uri|endpoint|sock)$", name)
+        if not is_pointer and (surely or (maybe and _is_opaque(value))):
             found.append(value)
         if "=" in value or "://" in value:  # a URL or a connection string
             data = _encode(value)
@@ -174,10 +180,9 @@ def _hide(data: bytes, spans: list[_Span]) -> bytes:
     kept: list[bytes] = []
     position = 0
     for start, end in sorted((*spans, *_occurrences(_MARK, data))):  # a match within a mark leaves the mark as it is
-        if start < end and (start > position or not kept):
+        if start > position or not kept:
             kept.append(data[position:start])
-        if start < end:
-            position = max(position, end)
+        position = max(position, end)
     return _MARK.join([*kept, data[position:]])
 
 
@@ -203,8 +208,10 @@ def _is_opaque(value: str) -> bool:
 
 
 def _credentials(data: bytes) -> Iterator[_Span]:
-    for match in _builtin("|".join(_SHAPES)).finditer(data):
-        yield match.span(match.lastindex)
+    for pattern in ("|".join(_SHAPES), _JWT):
+        for match in _builtin(pattern).finditer(data):
+            if not _NO_SECRET.fullmatch(_decode(match[match.lastindex])):
+                yield match.span(match.lastindex)
     position = 0
     while label := _builtin(_LABEL).search(data, position):
         spans = list(_labelled(data, label.start(1), label.end()))
@@ -216,30 +223,37 @@ def _labelled(data: bytes, name_end: int, start: int) -> Iterator[_Span]:
     """The secrets in the value at `start`, if the name before it says that it holds any."""
     before, joint = data[max(0, name_end - 64) : name_end].decode("latin-1"), data[name_end:start].decode()
     written = re.split(r"[^\w.-]|(?<=\\)[nrt]", before, flags=re.ASCII)[-1]
-    name, lead = _snake_case(written), before.removesuffix(written)
-    if written.lower() == "key":  # "API key: ..."
-        name = _snake_case(lead.rpartition(" ")[0].rpartition(" ")[2] + "_key") if lead.endswith(" ") else name
-    if not _is_secret_name(name) or (joint == " " and not written.startswith("--")):
+    lead = before.removesuffix(written)
+    name = _snake_case(f"{lead}key" if written.lower() == "key" and lead.endswith(" ") else written)  # "API key: "
+    if not _is_secret_name(name) or not _is_assignment(lead, written, joint):
         return
-    if "," in joint and not re.search(r"\(b?\\*[\"']$", lead):  # only a pair, as in a list of headers
+    if name == "pwd" and data.startswith(b"/", start):
         return
-    if data[start : start + 1] in b"[{(" and not data.startswith(_MARK, start):
+    if _builtin(_COLLECTION).match(data, start, start + 80):
         yield from _in_collection(data, start)
         return
     header = _COOKIES if name.endswith("cookie") else _AUTHORIZATION if name.endswith("authorization") else None
-    if header and (match := _builtin(header).match(data, start)):
-        yield match.span(match.lastindex)
-    elif match := _builtin(rf"(?:SecretStr\()?{_QUOTED}|{_BARE}").match(data, start):
+    pattern = r"([^<\n]*)</" if joint == ">" else "|".join(filter(None, (header, *_VALUES)))
+    if match := _builtin(pattern).match(data, start):
         span = match.span(match.lastindex)
-        value, quoted = _decode(data[slice(*span)]), span[0] > start
-        prose = joint.endswith(" ") and joint.strip() in (":", "=", "")
-        goes_on = not quoted and re.match(rb" [A-Za-z'\"`]", data[span[1] : span[1] + 2])
+        value = _decode(data[slice(*span)])
+        # Before an unquoted word, "token: " may well be the start of a sentence.
+        prose = joint in (": ", " ") and (span[0] == start or bool(re.search(r"[A-Za-z] $", lead)))
+        goes_on = re.match(rb" [A-Za-z'\"`]", data[span[1] : span[1] + 2])
         if _is_secret_value(name, value, prose, bool(goes_on)):
             yield span
 
 
+def _is_assignment(lead: str, name: str, joint: str) -> bool:
+    if joint == " " or "," in joint:  # an option of a command, or a pair in a list of headers
+        return name.startswith("--") or ("," in joint and bool(re.search(r"\(b?\\*[\"']$", lead)))
+    if joint == ">":
+        return bool(re.search(r"<(\w+:)?$", lead))
+    return not (lead.endswith("/") and joint.startswith(":"))  # a path, then a line number or a message
+
+
 def _is_secret_value(name: str, value: str, prose: bool, goes_on: bool) -> bool:
-    if _NO_SECRET.fullmatch(value) or re.fullmatch(r"=+", value) or (name == "pwd" and value.startswith("/")):
+    if _NO_SECRET.fullmatch(value):
         return False
     if name.endswith("tokens"):
         return _is_opaque(value)
@@ -251,7 +265,8 @@ def _is_secret_value(name: str, value: str, prose: bool, goes_on: bool) -> bool:
 
 def _in_collection(data: bytes, start: int) -> Iterator[_Span]:
     """The strings of a list, tuple or dict, up to its first closing bracket, that are neither keys nor plain words."""
-    inside = _builtin(r"[^\]})]*").match(data, start, start + _MAX_COLLECTION_BYTES)
-    for match in _builtin(r"""["']([^"'\\]*)\\*["'](\s*:)?""").finditer(data, start, inside.end()):
-        if not match[2] and len(match[1]) >= 6 and not re.fullmatch(rb"[A-Za-z][a-z_ ]{,15}", match[1]):
+    end = _builtin(r"(?:\[redacted\]|[^\]})])*").match(data, start, start + _MAX_COLLECTION_BYTES).end()
+    for match in _builtin(r"""["']([^"'\\]*)\\*["'](\s*:)?""").finditer(data, start, end):
+        plain = match[1] == _MARK or re.fullmatch(rb"[A-Za-z][a-z_]{,15}(?: .*)?", match[1])
+        if not match[2] and len(match[1]) >= 6 and not plain:
             yield match.span(1)

@@ -1,0 +1,173 @@
+import json
+from urllib.parse import quote
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from policyloop.core.scrub import REDACTED, Scrubber, find_credential, secret_values
+
+scrub = Scrubber().text
+RANDOM = "q7Zp2Lw9Xc4Vb8Nm1Kd5Hs3Jf6Gt0Ry2Ue7A"
+PEM = "-----BEGIN RSA " + f"PRIVATE KEY-----\n{RANDOM}\n{RANDOM}=="
+
+# The credential stands where the § is.
+LEAKS = [
+    *(
+        ("key § was refused", prefix + RANDOM)
+        for prefix in ("sk-ant-api03-", "sk-", "sk_live_", "ghp_", "xoxb-", "AIza")
+    ),
+    ("as\n§.", "AKIA" + "A2B3C4D5E6F7G8H9"),
+    ("got § back", f"eyJhbGciOiJIUzI1NiJ9.eyJzdWIiOiIxIn0.{RANDOM}"),
+    ("bad key: § (RSA)", PEM + "\n-----END RSA PRIVATE KEY-----"),
+    ("cut short: §...", PEM),
+    ("Authorization: Bearer §\nAccept: */*", "abc"),
+    ("Proxy-Authorization: Basic §", "dXNlcjpwYXNz"),
+    ("authorization: §", f"AWS4-HMAC-SHA256 Credential=a/b, Signature={RANDOM}"),
+    ("sent Bearer § today", RANDOM),
+    ("Cookie: §\nHost: a", "sid=abc; theme=dark"),
+    ("{'Set-Cookie': '§', 'Age': '3'}", "sid=abc; Path=/"),
+    ("[(b'x-api-key', b'§'), (b'accept', b'json')]", "abc123"),
+    ("postgresql://app:§@db:5432/shop", "p@ss:w#rd"),
+    ("redis://:§@cache", "hunter2"),
+    ("https://§@git.example.com/a.git", RANDOM),
+    ("https://a.example/f?X-Amz-Signature=§&X-Amz-Expires=60", RANDOM),
+    ("https://a.example/f?sv=1&sig=§", "abc%2Bdef%3D"),
+    ("for url: https://a.example/?key=§&q=1", RANDOM),
+    ("for url 'https://a.example/?access_token=§'", "abc"),
+    ("https://hooks.slack.com/services/§", f"T01/B02/{RANDOM}"),
+    ("host=db password=§ user=app", "swordfish"),
+    ("Server=db;Pwd=§;Uid=app", "hunter2"),
+    ("AccountKey=§;Suffix=a", RANDOM + "=="),
+    ("export DB_PASS=§", "hunter2"),
+    ("AWS_SECRET_ACCESS_KEY = §", "a/b+c1"),
+    ("password: §\nuser: app", "swordfish"),
+    ("token: § has expired", "abc123def"),
+    ("Incorrect API key: §.", "abc123"),
+    ("Incorrect API key provided: §.", RANDOM),
+    ("login --password § --verbose", "hunter2"),
+    ("Command '['login', '--token', '§']' failed", "hunter2"),
+    ("curl -u app:§ localhost", "hunter2"),
+    ('{"clientSecret": "§", "id": 7}', "two words"),
+    ('{"password":§,"id":7}', "123456"),
+    ("Config(api_key='§', retries=3)", "abc"),
+    ("Config(token=§)", "abc123"),
+    ("{ refreshToken: '§', id: 7 }", "swordfish"),
+    ("{ token: '§', id: 7 }", "swordfish"),
+    ("{'tokens': {'access': '§', 'type': 'bearer'}}", RANDOM),
+    ("auth=('app', '§')", "hunter2"),
+    ("<Password>§</Password>", "hunter2"),
+    ("é😀 \ud800 secret=§ é", "pä\udfffss"),
+    ("password=§", "hunter2[x]!"),
+    ("password=§ user=app", "{hunter2"),
+]
+
+
+@pytest.mark.parametrize(("template", "secret"), LEAKS, ids=lambda text: ascii(text)[:30])
+def test_a_credential_is_hidden_and_nothing_else(template, secret):
+    text, clean = template.replace("§", secret), template.replace("§", REDACTED)
+    assert scrub(text) == scrub(clean) == clean
+    assert text[slice(*find_credential(text))] == secret
+    assert find_credential(clean) is None
+
+
+@pytest.mark.parametrize("escape", [json.dumps, repr, lambda text: json.dumps(json.dumps(text))])
+@pytest.mark.parametrize(("template", "secret"), [leak for leak in LEAKS if leak[1].isascii()])
+def test_escaping_hides_nothing_from_the_scrubber(template, secret, escape):
+    assert secret[-6:] not in scrub(escape(template.replace("§", secret)))
+
+
+def test_a_quote_inside_a_value():
+    text = json.dumps({"password": 'ab"cd\\', "user": "app"})
+    assert json.loads(scrub(text)) == {"password": REDACTED, "user": "app"}
+    assert json.loads(json.loads(scrub(json.dumps(text)))) == {"password": REDACTED, "user": "app"}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "max_tokens: 100, input_tokens=5, token_count=12",
+        "invalid token: expected X",
+        "Unexpected token: '}' at 3",
+        "unexpected token: 'while'",
+        "missing api_key: provide one in the settings",
+        "password: required",
+        "password authentication failed for user app",
+        "Bearer token is missing; Authorization: required",
+        "550e8400-e29b-41d4-a716-446655440999 toolu_014GCYfojaMqnKdSP6tKLhLm",
+        "commit da39a3ee5e6b4b0d3255bfef95601890afd80709",
+        "task-0123456789abcdefghijklmnop disk-usage sk-learn",
+        '{"key": "a1b2c3", "sort_key": "b2", "idempotency_key": "c3", "nextPageToken": "a1b2c3d4", "password": null}',
+        '{"required": ["password", "username"], "author": "Ada", "token_type": "bearer"}',
+        "{'password': ['This field is required.']}",
+        "https://example.com:8080/a@b ssh://git@example.com:22/a https://example.com:443?to=a@b.example",
+        "PWD=/home/app PASS: test_login bypass=1",
+        "postgresql://app:${DB_PASSWORD}@db password=$PASSWORD token=<your token> secret={{ secret }}",
+        "if token == other: pass",
+        "/app/auth:12: error",
+    ],
+)
+def test_ordinary_text_stays(text):
+    assert scrub(text) == text
+    assert find_credential(text) is None
+
+
+def test_real_tool_results_lose_only_their_one_secret(shared_data):
+    runs = map(json.loads, (shared_data / "transcripts.jsonl").read_bytes().splitlines())
+    blocks = (block for run in runs for message in run["messages"] for block in message["content"])
+    results = [block["content"] for block in blocks if block["type"] == "tool_result"]
+    assert len(results) > 3000
+    changed = [(before, after) for before in results if (after := scrub(before)) != before]
+    assert changed and all(after.replace(REDACTED, "s3cret123") == before for before, after in changed)
+
+
+def test_known_secrets_in_any_spelling():
+    secret = 'p/ä "ss'
+    scrubber = Scrubber([secret, "", "abcdef", "defghi"])
+    for spelling in (secret, quote(secret, safe=""), json.dumps(secret)[1:-1], "abcdefghi"):
+        assert scrubber.text(f"a {spelling} z") == f"a {REDACTED} z"
+
+
+def test_a_policys_patterns(capfd):
+    assert Scrubber([], [r"\d{3}-\d\d", "(?i)É+", "x*"]).text("\ud800 123-45 éé") == f"\ud800 {REDACTED} {REDACTED}"
+    with pytest.raises(ValueError, match="not a valid RE2 pattern"):
+        Scrubber([], ["(?<=a)b"])
+    assert capfd.readouterr().err == ""
+
+
+PIECES = ["password", "token", "Bearer ", "Cookie: ", "=", ": ", '"', "'", "\\", " ", "\n", "[", "]", "://", "@", "é"]
+
+
+@settings(derandomize=True, max_examples=500, deadline=None, database=None)
+@given(st.lists(st.sampled_from([*PIECES, "\ud800", "abc123", "ghp_" + RANDOM, REDACTED]), max_size=14).map("".join))
+def test_scrubbing_twice_changes_nothing(text):
+    for scrubber in (Scrubber(), Scrubber(["redact"], ["c1|ed"])):
+        assert scrubber.text(scrubber.text(text)) == scrubber.text(text)
+
+
+def test_a_value_is_scrubbed_as_a_copy():
+    value = {"apiKey": 7, "max_tokens": 9, "has_password": True, "rows": [{"auth": {"a": "b"}, "url": "a://b:c@d"}]}
+    before = json.dumps(value)
+    rows = [{"auth": REDACTED, "url": f"a://b:{REDACTED}@d"}]
+    assert Scrubber().value(value) == value | {"apiKey": REDACTED, "rows": rows}
+    assert json.dumps(value) == before
+    value["rows"] = value
+    assert "nested too deeply" in json.dumps(Scrubber().value(value))
+
+
+def test_secret_values():
+    secrets = {"ANTHROPIC_API_KEY": "abcdefgh", "PGPASSWORD": "swordfish", "STRIPE_KEY": RANDOM, "MQ_PASS": "hunter2"}
+    others = {
+        "PWD": "/home/App",
+        "SSH_AUTH_SOCK": "/tmp/ssh-a1B2c3D4e5/agent.1",
+        "GOOGLE_APPLICATION_CREDENTIALS": "/etc/gcp/key.json",
+        "TOKENIZERS_PARALLELISM": "disabled",
+        "MAX_TOKENS": "10000000",
+        "SORT_KEY": "created_at",
+        "POSTGRES_PASSWORD": "postgres",
+        "API_TOKEN": "test",
+        "TOKEN_URL": "https://login.example.com/oauth2/token",
+        "BROKER": "amqp://guest:guest@mq",
+    }
+    environ = secrets | others | {"DATABASE_URL": "postgresql://app:p%40ssw0rd@db/shop"}
+    assert secret_values(environ) == [*secrets.values(), "p%40ssw0rd", "p@ssw0rd"]
