@@ -1,0 +1,57 @@
+"""Run Claude tool-use loops under a declarative policy."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from loguru import logger
+
+if TYPE_CHECKING:
+    from policyloop.core.decision import Decision
+    from policyloop.core.fault import ToolError
+    from policyloop.dlq import AlreadyResumed, StoreError
+    from policyloop.engine import Engine
+    from policyloop.loop import events
+    from policyloop.loop.functions import CallContext
+    from policyloop.loop.outcome import Outcome, RunFailed
+    from policyloop.loop.tools import Tool
+    from policyloop.policy import PolicyError
+
+__all__ = [
+    "AlreadyResumed",
+    "CallContext",
+    "Decision",
+    "Engine",
+    "Outcome",
+    "PolicyError",
+    "RunFailed",
+    "StoreError",
+    "Tool",
+    "ToolError",
+    "events",
+]
+
+# Imported on first use, so that a command such as lint pays for none of them.
+_HOMES = {
+    "AlreadyResumed": "dlq",
+    "CallContext": "loop.functions",
+    "Decision": "core.decision",
+    "Engine": "engine",
+    "Outcome": "loop.outcome",
+    "PolicyError": "policy",
+    "RunFailed": "loop.outcome",
+    "StoreError": "dlq",
+    "Tool": "loop.tools",
+    "ToolError": "core.fault",
+}
+_MODULES = {"cel": "cel", "events": "loop.events", "testing": "testing"}
+
+logger.disable(__name__)
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name in _MODULES:
+            return import_module(f"{__name__}.{_MODULES[name]}")
+        if name in _HOMES:
+            return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

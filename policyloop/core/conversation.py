@@ -1,0 +1,104 @@
+"""The history of messages: append-only, and at every moment one that the API accepts."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from policyloop.core.call import MAY_HAVE_LANDED, Json, error_result, interrupted, with_note
+from policyloop.policy.variables import Effect
+
+_SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
+
+
+def blocks_of(content: Any) -> list[Json]:
+    if isinstance(content, str):
+        return [{"type": "text", "text": content}] if content.strip() else []
+    return content or []
+
+
+def of_type(kind: str, content: Any) -> list[Json]:
+    return [] if isinstance(content, str) else [block for block in content or () if block.get("type") == kind]
+
+
+def has_thinking(messages: list[Json]) -> bool:
+    return any(of_type(kind, each.get("content")) for each in messages for kind in ("thinking", "redacted_thinking"))
+
+
+class Conversation:
+    def __init__(self, messages: list[Json], effect_of: Callable[[str], Effect]) -> None:
+        """Calls that `messages` leaves unanswered are closed as interrupted."""
+        self.messages = list(_closed(messages, effect_of))
+        self._ids = {use["id"] for message in self.messages for use in of_type("tool_use", message["content"])}
+
+    def doubtful_writes(self) -> Iterator[Json]:
+        """The `tool_use` blocks whose results say that their outcome is unknown."""
+        uses: dict[str, Json] = {}
+        for message in self.messages:
+            uses.update((use["id"], use) for use in of_type("tool_use", message["content"]))
+            for result in of_type("tool_result", message["content"]):
+                texts = of_type("text", blocks_of(result.get("content"))) if result.get("is_error") else ()
+                if any(MAY_HAVE_LANDED in part["text"] for part in texts) and result["tool_use_id"] in uses:
+                    yield uses[result["tool_use_id"]]
+
+    def acceptable(self, content: list[Json], cut_off: bool) -> list[Json]:
+        """A reply's blocks, less what the API would refuse to take back. A sound reply is left as it is."""
+        kept = [block for block in content if block["type"] != "text" or block["text"].strip()]
+        if cut_off and kept and (kept[-1]["type"] in _SERVER_CALLS or not kept[-1].get("signature", True)):
+            kept.pop()
+        for index, block in enumerate(kept):
+            if block["type"] == "tool_use":
+                while block["id"] in self._ids:  # compatible servers number each reply's calls from zero
+                    block = kept[index] = {**block, "id": f"{block['id']}_{len(self._ids)}"}
+                self._ids.add(block["id"])
+        return kept
+
+    def add(self, role: str, content: list[Json]) -> None:
+        if content:
+            self.messages.append({"role": role, "content": content})
+
+    def awaits_server(self) -> bool:
+        """Whether a server tool or a program on the server is under way, so that no user text may follow."""
+        resolved = set()
+        latest = True
+        for message in reversed(self.messages):
+            blocks = blocks_of(message["content"])
+            if message["role"] == "user" and any(block["type"] != "tool_result" for block in blocks):
+                return False
+            for block in reversed(blocks):
+                resolved.add(block.get("tool_use_id"))
+                if block["type"] in _SERVER_CALLS and block["id"] not in resolved:
+                    return True
+                if latest and (block.get("caller") or {}).get("type", "direct") != "direct":
+                    return block["type"] == "tool_use"
+            latest = latest and message["role"] != "assistant"
+        return False
+
+    def instruct(self, text: str, *, unsent: bool) -> bool:
+        """Say something to the model, if anything may follow. `unsent` lets it join the last message's results."""
+        block = {"type": "text", "text": text}
+        if not self.awaits_server():
+            if unsent:
+                self.messages[-1]["content"].append(block)
+            else:
+                self.add("user", [block])
+            return True
+        if unsent:
+            result = self.messages[-1]["content"][-1]
+            result["content"] = with_note(result["content"], text)
+        return unsent
+
+
+def _closed(messages: list[Json], effect_of: Callable[[str], Effect]) -> Iterator[Json]:
+    asked: list[Json] = []
+    for message in (*messages, None):
+        answered = {result["tool_use_id"] for result in of_type("tool_result", message["content"])} if message else ()
+        closing = [
+            error_result(use["id"], interrupted(effect_of(use["name"]))) for use in asked if use["id"] not in answered
+        ]
+        if closing and message and message["role"] == "user":
+            blocks = [*closing, *blocks_of(message["content"])]
+            message = {**message, "content": sorted(blocks, key=lambda block: block["type"] != "tool_result")}
+        elif closing:
+            yield {"role": "user", "content": closing}
+        if message:
+            yield message
+            asked = of_type("tool_use", message["content"])

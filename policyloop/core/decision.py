@@ -1,0 +1,60 @@
+"""What the core hands back: decisions, and the record of a call that failed."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Action = Literal["retry", "feedback", "warn", "ask", "summarize", "trip", "complete", "truncate", "skip"]
+Status = Literal["completed", "summarized", "truncated", "tripped", "paused"]
+
+# The actions that end a run, and how.
+ENDINGS: dict[Action, Status] = {
+    "complete": "completed",
+    "summarize": "summarized",
+    "truncate": "truncated",
+    "trip": "tripped",
+    "ask": "paused",
+}
+
+
+@dataclass(frozen=True)
+class Decision:
+    """What happens next, and which rule said so. The engine's own rules have a dot in their id; a policy's never do."""
+
+    action: Action
+    rule: str
+    reason: str = ""
+    turn: int = 0
+    tool: str = ""
+    call_id: str = ""
+    attempt: int = 0
+    wait: float = field(default=0.0, compare=False)  # jittered, so two runs that decide alike still differ here
+    kind: str = ""
+    error: str = ""
+    dlq: str | None = None
+
+    def __str__(self) -> str:
+        subject = f" {self.tool}" if self.tool else ""
+        return f"turn {self.turn}: {self.action}{subject} [{self.rule}] {self.reason}"
+
+
+@dataclass(frozen=True)
+class FailedCall:
+    id: str
+    tool: str
+    input: Any
+    kind: str
+    message: str
+    attempts: int
+    outcome_unknown: bool
+
+
+@dataclass(frozen=True)
+class PendingCall:
+    """A call that waits for a person. `digest` ties their answer to this tool and input."""
+
+    id: str
+    tool: str
+    input: Any
+    rule: str
+    reason: str
+    digest: str

@@ -1,0 +1,129 @@
+"""Evaluates a policy's expressions, fails safe when one cannot be evaluated, and keeps the record of decisions."""
+
+import zlib
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from policyloop.cel import CelError, Program
+from policyloop.core.call import Call, Scrub, capped, sendable
+from policyloop.core.decision import ENDINGS, Action, Decision
+from policyloop.policy import Policy, RetryClass, Rule, Template
+from policyloop.policy.variables import ErrorFacts, RunFacts
+
+Bindings = dict[str, Any]
+Match = tuple[Rule, str]  # a rule that takes effect, and why its `when` failed, if that is the cause
+# Hears of each rule or retry class tried, with what it saw and what came of it.
+Trace = Callable[[Rule | RetryClass, Bindings, bool | CelError], None]
+
+_STOPS = ("trip", "summarize")
+_MAX_ERROR_CHARS = 2000  # in a decision; the model's copy has the tool's own cap
+
+
+class Judge:
+    def __init__(self, policy: Policy, facts: RunFacts, context: dict[str, Any], scrub: Scrub) -> None:
+        self.policy = policy
+        self.scrub = scrub
+        self.decisions: list[Decision] = []
+        self.ending: Decision | None = None
+        self.listener: Callable[[Decision, Call | None], None] | None = None
+        self.trace: Trace | None = None
+        self.run: Bindings = {"run": facts, "context": context, "params": policy.params}
+        self._facts = facts
+
+    def about(self, call: Call, **more: Any) -> Bindings:
+        return {**self.run, "tool": call.tool, "call": call, **more}
+
+    def decide(
+        self,
+        action: Action,
+        rule: str,
+        reason: str,
+        call: Call | None = None,
+        error: ErrorFacts | None = None,
+        **more: Any,
+    ) -> None:
+        more = {"turn": self._facts.turn, **more}
+        if call:
+            more.update(turn=call.turn, tool=sendable(call.tool.name), call_id=call.id, attempt=call.attempt)
+        if error := error or (call.error if call else None):
+            more.update(kind=error.kind, error=capped(error.message, _MAX_ERROR_CHARS))
+        decision = Decision(action, rule, reason, **more)
+        # A call keeps its own until its turn closes, so that the order does not depend on which read was faster.
+        (call.decisions if call else self.decisions).append(decision)
+        if action in ENDINGS and (self.ending is None or action == "trip" != self.ending.action):
+            self.ending = decision
+        if self.listener:
+            self.listener(decision, call)
+
+    def first_match(self, rules: Iterable[Rule], bindings: Bindings, call: Call | None = None) -> Match | None:
+        broken: Match | None = None
+        for rule in rules:
+            if broken and rule.action not in _STOPS:
+                break
+            holds = self._holds(rule, bindings)
+            if holds is True:
+                return rule, ""
+            if holds is False:
+                continue
+            why = self._failure(holds)
+            if rule.on == "turn" and rule.action in _STOPS:
+                return rule, why
+            if rule.on == "tool_call":
+                broken = broken or (rule, why)  # the call is refused, unless a later rule stops the run
+            else:
+                self.decide("skip", rule.id, why, call)
+        return broken
+
+    def apply(self, match: Match, bindings: Bindings, call: Call | None, hinted: Call | None) -> None:
+        """Record what a rule decided, and add its hint to the result of `hinted`."""
+        rule, why = match
+        action = "feedback" if why and rule.on == "tool_call" else rule.action
+        self.decide(action, rule.id, why or rule.reason or f"The rule {rule.id} matched.", call, dlq=rule.dlq)
+        if rule.hint and hinted and not why and (hint := self.render(rule.hint, bindings, call)):
+            hinted.notes.append(hint)
+
+    def render(self, template: Template, bindings: Bindings, call: Call | None = None) -> str:
+        try:
+            text = template.render(bindings).strip()
+        except CelError as error:
+            self.decide("skip", f"hints.{template.name}", self._failure(error), call)
+            return ""
+        return text if text == template.source else sendable(self.scrub(text))
+
+    def value(self, name: str, program: Program, bindings: Bindings, call: Call, default: Any) -> Any:
+        """A tool setting's value, or `default` if it cannot be evaluated."""
+        try:
+            return program.evaluate(bindings)
+        except CelError as error:
+            self.decide("skip", f"tools.{name}", self._failure(error), call)
+            return default
+
+    def backoff(
+        self, classes: Iterable[RetryClass], bindings: Bindings, seed: str, call: Call | None = None
+    ) -> tuple[RetryClass, float] | None:
+        """The class that retries a failed attempt, and how long to wait first."""
+        attempt, asked = bindings["call"].attempt, bindings["error"].retry_after_seconds
+        for retry in classes:
+            holds = self._holds(retry, bindings)
+            if isinstance(holds, CelError):
+                self.decide("skip", f"retry.{retry.name}", self._failure(holds), call)
+            elif holds:
+                if attempt >= retry.max_attempts or asked > retry.max_backoff:
+                    return None
+                ceiling = min(retry.max_backoff, retry.initial_backoff * 2 ** min(attempt - 1, 60))
+                jitter = zlib.crc32(f"{seed}/{attempt}".encode()) / 2**32
+                return retry, max(asked, ceiling * (1 + jitter) / 2)
+        return None
+
+    def _holds(self, rule: Rule | RetryClass, bindings: Bindings) -> bool | CelError:
+        holds: bool | CelError
+        try:
+            holds = rule.when is None or bool(rule.when.evaluate(bindings))
+        except CelError as error:
+            holds = error
+        if self.trace:
+            self.trace(rule, bindings, holds)
+        return holds
+
+    def _failure(self, error: CelError) -> str:
+        return f"The expression could not be evaluated: {capped(self.scrub(str(error)), _MAX_ERROR_CHARS)}"

@@ -1,0 +1,97 @@
+"""What a conversation remembers of its calls, and how a run tells a loop from progress."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from policyloop.core.call import Call, Json
+from policyloop.core.fingerprint import digest
+from policyloop.policy.variables import PastCall, Repeats
+
+
+@dataclass(slots=True)
+class Memory:
+    """Outlives a run: it crosses `previous=` and `resume`."""
+
+    conversation_id: str
+    history: list[PastCall] = field(default_factory=list)
+    # Kept as inputs and not as fingerprints, which a later policy may compute differently.
+    unknown_writes: list[Json] = field(default_factory=list)
+    writes_done: Counter[str] = field(default_factory=Counter)
+
+    def remember(self, call: Call) -> None:
+        self.history.append(call.past())
+        if call.unknown:
+            self.doubt(call.tool.name, call.input)
+        elif call.status == "ok" and call.tool.effect != "read":
+            self.writes_done[call.fingerprint] += 1
+
+    def doubt(self, tool: str, input: Json) -> None:
+        if (write := {"tool": tool, "input": input}) not in self.unknown_writes:
+            self.unknown_writes.append(write)
+
+    def share_doubts(self, parent: "Memory") -> None:
+        """Or a sub-agent that is started twice could repeat a write."""
+        for write in self.unknown_writes:
+            parent.doubt(**write)
+        self.unknown_writes = parent.unknown_writes
+
+    def idempotency_key(self, call: Call) -> str:
+        """The same until the call succeeds, even if the model asks again under a new id."""
+        return digest(self.conversation_id, call.fingerprint, self.writes_done[call.fingerprint])[:32]
+
+    def dump(self, unsettled: Iterable[Call] = ()) -> Json:
+        after = Memory(self.conversation_id, [*self.history], [*self.unknown_writes], self.writes_done.copy())
+        for call in unsettled:
+            after.remember(call)
+        return {
+            "conversation_id": after.conversation_id,
+            "history": [[past.tool, past.input, past.ok, past.outcome_unknown] for past in after.history],
+            "unknown_writes": after.unknown_writes,
+            "writes_done": dict(after.writes_done),
+        }
+
+    @classmethod
+    def load(cls, saved: Mapping[str, Any]) -> "Memory":
+        history = [PastCall(*past) for past in saved["history"]]
+        return cls(saved["conversation_id"], history, list(saved["unknown_writes"]), Counter(saved["writes_done"]))
+
+
+class Loops:
+    """Counts the turns in which each call failed or succeeded since the run last made progress."""
+
+    def __init__(self) -> None:
+        self.prior_failures: dict[str, int] = {}
+        self._seen: set[Hashable] = set()
+        self._failures: dict[str, int] = {}
+        self._successes: dict[str, int] = {}
+
+    def note(self, call: Call) -> None:
+        if call.status == "ok":
+            self.prior_failures.pop(call.fingerprint, None)
+        elif call.status != "skipped":
+            _bump(self.prior_failures, call.fingerprint)
+
+    def count(self, calls: list[Call]) -> Repeats:
+        known = len(self._seen)
+        failed, succeeded = set(), set()
+        for call in calls:
+            if call.status == "ok":
+                self._seen.add((call.fingerprint, call.novelty))
+                if not call.policy.polling:
+                    succeeded.add(call.fingerprint)
+            elif call.status != "skipped":
+                failed.add(call.fingerprint)
+        if len(self._seen) > known:
+            self._failures.clear()
+            self._successes.clear()
+        return Repeats(
+            max([_bump(self._failures, each) for each in failed], default=0),
+            max([_bump(self._successes, each) for each in succeeded], default=0),
+        )
+
+
+def _bump(counts: dict[str, int], key: str) -> int:
+    counts[key] = count = counts.get(key, 0) + 1
+    return count

@@ -1,0 +1,121 @@
+"""Reads a tool's description and input schema off a typed function."""
+
+import inspect
+import typing
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Annotated, Any
+from weakref import WeakKeyDictionary
+
+import docstring_parser
+import pydantic
+from pydantic.json_schema import GenerateJsonSchema
+
+from policyloop.core.call import Json
+
+
+@dataclass(frozen=True)
+class CallContext:
+    """Give a tool a parameter of this type to receive it. The parameter stays out of the tool's schema."""
+
+    idempotency_key: str  # the same across attempts and resumes, until the call succeeds
+    deadline: float  # when this attempt times out, by `time.monotonic()`
+    context: Mapping[str, Any]
+    deps: Any = field(repr=False)
+    run_id: str
+    call_id: str
+    attempt: int
+
+
+class Function:
+    """All that is slow to work out about a function. It holds no reference to it, so that it can be cached weakly."""
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        inner = fn.func if isinstance(fn, partial) else fn
+        inner = inner if inspect.isroutine(inner) else type(inner).__call__ if not inspect.isclass(inner) else inner
+        bound = fn.keywords if isinstance(fn, partial) else {}  # what the host fixed is not the model's to set
+        self.is_async = inspect.iscoroutinefunction(inner)
+        self._doc = docstring_parser.parse(inspect.getdoc(fn if not isinstance(fn, partial) else fn.func) or "")
+        self.description = "\n\n".join(filter(None, (self._doc.short_description, self._doc.long_description)))
+        scope = getattr(inspect.unwrap(inner), "__globals__", {})
+        self._parameters: list[inspect.Parameter] = []
+        self.context_parameter = ""
+        for name, parameter in inspect.signature(fn).parameters.items():
+            hint = _resolved(parameter.annotation, scope)
+            if CallContext in (hint, *typing.get_args(hint)):
+                self.context_parameter = name
+            elif name not in bound and parameter.kind is not parameter.VAR_POSITIONAL:
+                self._parameters.append(parameter.replace(annotation=hint))
+        self._schema: Json | None = None
+
+    def schema(self) -> Json:
+        """Raises TypeError for a parameter that JSON cannot give."""
+        if self._schema is None:
+            described = {each.arg_name: each.description for each in self._doc.params if each.description}
+            fields: dict[str, Any] = {}
+            is_open = False
+            for index, each in enumerate(self._parameters):
+                if isinstance(each.annotation, str) or each.kind is each.POSITIONAL_ONLY:
+                    raise TypeError(f"`{each}` must be a keyword parameter whose type is defined in its module")
+                if each.kind is each.VAR_KEYWORD:
+                    is_open = True
+                else:  # under an alias, since a model reserves names such as `schema` and `_id`
+                    default = ... if each.default is each.empty else each.default
+                    fields[f"p{index}"] = Annotated[each.annotation, pydantic.Field(alias=each.name)], default
+            try:
+                config = pydantic.ConfigDict(extra="allow" if is_open else "forbid")
+                self._model = pydantic.create_model("Input", __config__=config, **fields)
+                schema = self._model.model_json_schema(schema_generator=_Untitled)
+            except pydantic.PydanticUserError as error:
+                raise TypeError(error.message.split(". ")[0]) from error
+            for name, each_schema in schema["properties"].items():
+                if name in described:
+                    each_schema.setdefault("description", described[name])
+            for node in (schema, *schema.get("$defs", {}).values()):
+                node.pop("title", None)
+                if "properties" in node:
+                    node.setdefault("additionalProperties", False)
+            # A default that is the function's own is left for it to apply: it may be a sentinel.
+            own = {each.name for each in self._parameters if not isinstance(each.default, pydantic.fields.FieldInfo)}
+            self._fields = [(key, str(info.alias), info.alias in own) for key, info in self._model.model_fields.items()]
+            self._schema = schema
+        return self._schema
+
+    def arguments(self, input: Json) -> Json:
+        """A valid input with the types that the function declares: models, enums, UUIDs, dates."""
+        parsed = self._model.model_validate(input)
+        typed = {name: getattr(parsed, key) for key, name, own in self._fields if name in input or not own}
+        return {**(parsed.model_extra or {}), **typed}
+
+
+class _Untitled(GenerateJsonSchema):
+    ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # noqa: RUF012
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+def _resolved(annotation: Any, scope: dict[str, Any]) -> Any:
+    """One annotation at a time, so that a name which is imported only for type checking spoils no other."""
+    if annotation is inspect.Parameter.empty:
+        return Any
+    holder = type("Holder", (), {"__annotations__": {"it": annotation}})
+    try:
+        return typing.get_type_hints(holder, scope, {"CallContext": CallContext}, include_extras=True)["it"]
+    except NameError:
+        return str(annotation)
+
+
+_known: WeakKeyDictionary[Any, Function] = WeakKeyDictionary()
+
+
+def function_of(fn: Callable[..., Any]) -> Function:
+    key = getattr(fn, "__func__", fn)
+    with suppress(KeyError, TypeError):
+        return _known[key]
+    function = Function(fn)
+    with suppress(TypeError):  # it cannot be hashed or weakly referenced
+        _known[key] = function
+    return function

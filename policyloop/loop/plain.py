@@ -1,0 +1,85 @@
+"""Turns what users hand us into plain JSON that a request can carry and a letter can hold."""
+
+import base64
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from policyloop.core.call import Content, Json, sendable
+
+NO_OUTPUT = "(no output)"
+
+# The blocks that a result may hold, by the key that tells one from a record that merely has a `type`.
+_RESULT_BLOCKS = {"image": "source", "document": "source", "search_result": "content", "tool_reference": "tool_name"}
+_NOT_JSON = ("timeout", "extra_headers", "extra_query", "extra_body")
+_TEXT_KEYS = {"type", "text", "cache_control", "citations"}
+
+
+def plain(value: Any) -> Any:
+    """A deep copy, with SDK objects as the SDK would send them."""
+    return json.loads(sendable(_encode(value)))
+
+
+def plain_messages(messages: Iterable[Any]) -> list[Json]:
+    result = plain(messages)
+    if isinstance(result, list) and all(
+        isinstance(each, dict) and {"role", "content"} <= each.keys() for each in result
+    ):
+        return result
+    raise TypeError('messages must be a list such as [{"role": "user", "content": "..."}]')
+
+
+def plain_request(keywords: Json) -> Json:
+    given = {name: value for name, value in keywords.items() if type(value).__name__ not in ("Omit", "NotGiven")}
+    as_given = {name: given.pop(name) for name in _NOT_JSON if name in given}
+    return {**plain(given), **as_given}
+
+
+def _as_sent(value: Any) -> Any:
+    if hasattr(value, "model_dump"):
+        hidden = getattr(value, "__api_exclude__", None)
+        return value.model_dump(mode="json", by_alias=True, exclude_unset=True, exclude=hidden)
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, Path) or hasattr(value, "read"):  # the SDK takes a file for a base64 source
+        return base64.b64encode(value.read_bytes() if isinstance(value, Path) else value.read()).decode()
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, bytes) else to_jsonable_python(value)
+
+
+_encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=_as_sent).encode
+_encode_result = json.JSONEncoder(
+    ensure_ascii=False, default=lambda each: to_jsonable_python(each, fallback=str)
+).encode
+
+
+def result_content(value: Any) -> Content:
+    """What a tool returned, as a result's content. The tool has done its work, so no value is refused."""
+    if isinstance(value, bytes | bytearray):
+        value = value.decode(errors="replace")
+    if value is None or isinstance(value, str):
+        return value if value and not value.isspace() else NO_OUTPUT
+    try:
+        if isinstance(value, list | tuple) and value and all(map(_is_block, value)):
+            return [block for block in plain(value) if block["type"] != "text" or block["text"].strip()] or NO_OUTPUT
+        return _encode_result(value)
+    except Exception:
+        return _printed(value)
+
+
+def _printed(value: Any) -> str:
+    try:
+        return str(value).strip() or NO_OUTPUT
+    except Exception:
+        return f"(a {type(value).__name__} that cannot be shown)"
+
+
+def _is_block(item: Any) -> bool:
+    if not isinstance(item, dict) or not isinstance(kind := item.get("type"), str):
+        return False
+    if kind == "text":
+        return isinstance(item.get("text"), str) and item.keys() <= _TEXT_KEYS
+    part = item.get(_RESULT_BLOCKS.get(kind))
+    return isinstance(part, dict) and "type" in part if kind in ("image", "document") else part is not None

@@ -1,0 +1,210 @@
+"""The two ways to wait. The turn sequence is written once, as coroutines that wait only through a `Runtime`.
+
+Under `arun`, asyncio drives them. Under `run`, `drive` does, on the caller's thread and with no event loop.
+"""
+
+import asyncio
+import inspect
+import math
+import time
+import types
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from contextvars import Context
+from queue import Empty, SimpleQueue
+from typing import Any, Protocol, TypeVar
+
+from policyloop.core.fault import ToolError
+from policyloop.loop.workers import WORKERS, Ended, caught
+
+T = TypeVar("T")
+Step = Coroutine[Any, Any, T]
+
+
+class Clock(Protocol):
+    def now(self) -> float: ...
+    def sleep(self, seconds: float) -> None: ...
+    async def asleep(self, seconds: float) -> None: ...
+
+
+class SystemClock:
+    now = staticmethod(time.monotonic)
+    sleep = staticmethod(time.sleep)
+
+    async def asleep(self, seconds: float) -> None:
+        await asyncio.sleep(seconds)
+
+
+class Runtime(ABC):
+    is_async: bool
+
+    def __init__(self, clock: Clock) -> None:
+        self.clock = clock
+
+    async def call(self, job: Callable[[], Any], context: Context, timeout: float, *, here: bool) -> Ended:
+        """Run a user's function, on a worker thread unless `here`, and await what it returns if need be."""
+        deadline = time.monotonic() + timeout
+        if here:
+            ended: Ended | None = caught(lambda: context.run(job))
+        else:
+            ended = await self.wait(WORKERS.submit(lambda: context.run(job)), timeout)
+        if ended and inspect.isawaitable(ended[0]):
+            ended = await self._finish(_acaught(ended[0]), context, deadline - time.monotonic())
+        return ended or (None, TimeoutError(f"The call gave no result in {timeout:.3g} seconds."))
+
+    @abstractmethod
+    async def wait(self, future: Future[Ended], timeout: float) -> Ended | None:
+        """None if the time passes first. The future is cancelled if it has not begun, and never waited for again."""
+
+    @abstractmethod
+    async def sleep(self, seconds: float) -> None: ...
+
+    @abstractmethod
+    async def together(self, steps: Sequence[Step[None]]) -> None:
+        """Run steps concurrently. If one raises, the others are cancelled."""
+
+    @abstractmethod
+    async def blocking(self, job: Callable[[], T]) -> T:
+        """Run our own I/O to its end, even if the run is cancelled meanwhile."""
+
+    @abstractmethod
+    async def resolve(self, value: Any) -> Any:
+        """The result of a call to the SDK client."""
+
+    @abstractmethod
+    def iterate(self, stream: Any) -> AsyncIterator[Any]: ...
+
+    @abstractmethod
+    async def _finish(self, step: Step[Ended], context: Context, timeout: float) -> Ended | None: ...
+
+
+class SyncRuntime(Runtime):
+    is_async = False
+
+    async def wait(self, future: Future[Ended], timeout: float) -> Ended | None:
+        try:
+            if not future.done():
+                await _suspend(future, time.monotonic() + timeout)
+            return future.result() if future.done() else None
+        finally:
+            future.cancel()
+
+    async def sleep(self, seconds: float) -> None:
+        if isinstance(self.clock, SystemClock):
+            await self.wait(Future(), seconds)
+        else:
+            self.clock.sleep(seconds)
+
+    async def together(self, steps: Sequence[Step[None]]) -> None:
+        drive(*steps)
+
+    async def blocking(self, job: Callable[[], T]) -> T:
+        return job()
+
+    async def resolve(self, value: Any) -> Any:
+        return value
+
+    async def iterate(self, stream: Any) -> AsyncIterator[Any]:
+        for item in stream:
+            yield item
+
+    async def _finish(self, step: Step[Ended], context: Context, timeout: float) -> Ended | None:
+        if not (ended := await self.wait(context.run(WORKERS.spawn, step), timeout)):
+            WORKERS.suspect_loop()
+        return ended
+
+
+class AsyncRuntime(Runtime):
+    is_async = True
+
+    async def wait(self, future: Future[Ended] | asyncio.Future[Ended], timeout: float) -> Ended | None:
+        waiter = asyncio.wrap_future(future)
+        try:
+            await asyncio.wait([waiter], timeout=None if timeout == math.inf else timeout)
+            return future.result() if future.done() else None
+        finally:
+            waiter.cancel()
+            future.cancel()
+
+    async def sleep(self, seconds: float) -> None:
+        await self.clock.asleep(seconds)
+
+    async def together(self, steps: Sequence[Step[None]]) -> None:
+        tasks = [asyncio.ensure_future(step) for step in steps]
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def blocking(self, job: Callable[[], T]) -> T:
+        future, cancelled = asyncio.wrap_future(WORKERS.submit(job)), None
+        while not future.done():
+            try:
+                await asyncio.shield(future)
+            except asyncio.CancelledError as error:
+                cancelled = error
+        value: T
+        value, failure = future.result()
+        if raised := cancelled or failure:
+            raise raised
+        return value
+
+    async def resolve(self, value: Any) -> Any:
+        return await value
+
+    def iterate(self, stream: Any) -> AsyncIterator[Any]:
+        events: AsyncIterator[Any] = aiter(stream)
+        return events
+
+    async def _finish(self, step: Step[Ended], context: Context, timeout: float) -> Ended | None:
+        return await self.wait(asyncio.create_task(step, context=context), timeout)
+
+
+async def _acaught(awaitable: Awaitable[Any]) -> Ended:
+    try:
+        return await awaitable, None
+    except asyncio.CancelledError:  # nobody reads this if it was we who cancelled
+        return None, ToolError("The call was cancelled.", outcome_unknown=True)
+    except GeneratorExit:
+        raise
+    except BaseException as error:
+        return None, error
+
+
+@types.coroutine
+def _suspend(future: Future[Ended], deadline: float) -> Generator[tuple[Future[Ended], float], None, None]:
+    yield future, deadline
+
+
+def drive(*steps: Step[T]) -> T:
+    """Run steps that wait through a `SyncRuntime`, and return what the last to end returns."""
+    done: SimpleQueue[Future[Ended]] = SimpleQueue()
+    waiting: dict[Future[Ended], tuple[float, Step[T]]] = {}
+    ready = list(reversed(steps))
+    try:
+        while True:
+            while ready:
+                step = ready.pop()
+                try:
+                    future, deadline = step.send(None)
+                except StopIteration as end:
+                    if not ready and not waiting:
+                        result: T = end.value
+                        return result
+                else:
+                    waiting[future] = deadline, step
+                    future.add_done_callback(done.put)
+            soonest = min(waiting, key=lambda future: waiting[future][0])
+            seconds = waiting[soonest][0] - time.monotonic()
+            with suppress(Empty):
+                soonest = done.get(timeout=None if seconds == math.inf else max(seconds, 0))
+            if soonest in waiting:
+                ready.append(waiting.pop(soonest)[1])
+    except BaseException as error:  # such as Ctrl-C, which arrives here while the steps are suspended
+        for step in steps:
+            with suppress(BaseException):
+                step.throw(error)
+        raise

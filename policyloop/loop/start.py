@@ -1,0 +1,140 @@
+"""How a session begins: afresh, as a chat's next message, or from a letter or a pause."""
+
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+from policyloop import dlq
+from policyloop.core.budget import UNITS
+from policyloop.core.call import Json
+from policyloop.core.conversation import has_thinking
+from policyloop.core.decision import PendingCall
+from policyloop.dlq import Letter
+from policyloop.loop.plain import plain_messages, plain_request
+from policyloop.loop.runtime import Runtime
+from policyloop.loop.session import Host, Session, Shared
+from policyloop.policy import Policy
+from policyloop.policy.shape import parse_duration
+
+State = Mapping[str, Any]
+Grant = Mapping[str, float | str | timedelta]
+
+
+@dataclass
+class Start:
+    """A session, and what it must do before its first request."""
+
+    session: Session
+    begin: Callable[[], Awaitable[None]]
+
+
+def fresh(
+    shared: Shared, policy: Policy, runtime: Runtime, host: Host, messages: Iterable[Any], previous: State | None
+) -> Start:
+    history, earlier = plain_messages(messages), None if previous is None else dlq.check(previous)
+    host.request = plain_request(host.request)
+    if earlier:
+        known = earlier["messages"]
+        if history[: len(known)] != known and all(message["role"] != "assistant" for message in history):
+            history = [*known, *history]  # only the new messages were given
+        host.request = {**_stored_request(earlier, ("model", "max_tokens")), **host.request}
+        host.context = earlier["context"] if host.context is None else host.context
+    session = Session(shared, policy, runtime, host, history, earlier)
+
+    async def begin() -> None:
+        await session.require_price()
+        session.has_begun = True
+        session.referee.check_budget()
+
+    return Start(session, begin)
+
+
+def resumed(
+    shared: Shared,
+    policy: Policy,
+    runtime: Runtime,
+    host: Host,
+    state: State,
+    approvals: Mapping[str, bool] | None,
+    grant: Grant | None,
+) -> Start:
+    letter = dlq.check(state)
+    if letter["status"] == "completed":
+        raise ValueError("this run has completed: to go on with its conversation, pass the state as previous=")
+    host.request = {**_stored_request(letter, letter["request"]), **plain_request(host.request)}
+    host.context = {**letter["context"], **(host.context or {})}
+    session = Session(shared, policy, runtime, host, plain_messages(letter["messages"]), letter, resumes=True)
+    record, meter, pending = session.record, session.referee.meter, letter["pending"]
+    questions = [PendingCall(**call) for call in pending["calls"]] if pending else []
+    answers = _answers(questions, approvals or {})
+    _keep_definitions(session, letter)
+    meter.extend({name: _amount(name, amount) for name, amount in (grant or {}).items()})
+
+    async def begin() -> None:
+        await session.require_price()
+        if pending and len(answers) < len(questions):
+            record.pending = pending["content"], questions
+            session.judge.decide("ask", letter["rule"], letter["reason"])
+        elif not pending:
+            out_of_calls = letter["rule"] == "budget.max_tool_calls" and meter.blocks_call()
+            if spent := out_of_calls or meter.blocks_turn(0):
+                session.judge.decide("summarize" if letter["status"] == "summarized" else "trip", *spent)
+        if session.done:  # it would stop again at once, so it stays unclaimed and can still be resumed
+            record.conclude(letter, letter["id"] if letter["target"] else None, None)
+            return
+        await runtime.blocking(partial(record.keeper.claim, letter))
+        record.source, session.has_begun = letter, True
+        conversation = session.conversation
+        if pending:
+            await session.answer(conversation.acceptable(pending["content"], False), answers=answers)
+        elif letter["run"]["told_to_stop"] or (conversation.messages or [{}])[-1].get("role") == "assistant":
+            hint = session.judge.render(policy.hints["resume"], session.judge.run)
+            conversation.instruct(hint or "Go on.", unsent=False)  # a history cannot end in the model's own words
+
+    return Start(session, begin)
+
+
+def _stored_request(letter: Letter, names: Iterable[str]) -> Json:
+    system = {} if letter["system"] is None else {"system": letter["system"]}
+    return {name: letter["request"][name] for name in names if name in letter["request"]} | system
+
+
+def _answers(questions: list[PendingCall], approvals: Mapping[str, bool]) -> dict[str, tuple[str, bool]]:
+    digests = {question.id: question.digest for question in questions}
+    for call_id, approved in approvals.items():
+        if call_id not in digests:
+            raise ValueError(
+                f"approvals names {call_id!r}, but the calls that wait are: {', '.join(digests) or 'none'}"
+            )
+        if not isinstance(approved, bool):  # or a form's "false" would approve
+            raise TypeError(f"approvals[{call_id!r}] must be True or False, not {approved!r}")
+    return {call_id: (digests[call_id], approved) for call_id, approved in approvals.items()}
+
+
+def _keep_definitions(session: Session, letter: Letter) -> None:
+    """Send the definitions exactly as before if they mean the same. Thinking blocks allow no other."""
+
+    def by_name(definitions: list[Json]) -> Json:
+        return {each.get("name") or each.get("mcp_server_name", ""): {**each, "strict": None} for each in definitions}
+
+    now, before = by_name(session.toolbox.definitions), by_name(letter["tools"])
+    if now == before:
+        session.toolbox.definitions[:] = letter["tools"]
+    elif has_thinking([*letter["messages"], letter["pending"] or {}]):
+        changed = ", ".join(sorted(name for name in now.keys() | before.keys() if now.get(name) != before.get(name)))
+        raise ValueError(
+            f"the run has thinking blocks, which the API ties to its tool definitions, and these have changed:"
+            f" {changed}. Pass the tools as they were; the letter's `tools` has their definitions"
+        )
+
+
+def _amount(name: str, amount: float | str | timedelta) -> float:
+    if name not in UNITS:
+        raise ValueError(f"grant names {name!r}, which is not one of {', '.join(UNITS)}")
+    if name == "max_duration" and isinstance(amount, str | timedelta):
+        return amount.total_seconds() if isinstance(amount, timedelta) else parse_duration(amount)
+    if not isinstance(amount, int | float) or not 0 <= amount < float("inf"):
+        raise ValueError(f"grant[{name!r}] must be a number of {UNITS[name]} to add, not {amount!r}")
+    return amount

@@ -1,0 +1,64 @@
+"""Builds a message from stream events, and never passes a part for the whole as the SDK's helper would."""
+
+import json
+from collections import defaultdict
+from typing import Any
+
+from policyloop.core.call import Json
+
+_PIECES = {"text_delta": "text", "thinking_delta": "thinking", "input_json_delta": "partial_json"}
+
+
+class Assembly:
+    def __init__(self) -> None:
+        self._message: Json = {}
+        self._blocks: dict[int, Json] = {}
+        self._pieces: defaultdict[tuple[int, str], list[str]] = defaultdict(list)
+        self._is_whole = False
+
+    def take(self, event: Json) -> str:
+        """Returns the text that the event adds, if any."""
+        kind = event.get("type")
+        if kind == "content_block_delta":
+            delta, block = event["delta"], self._blocks[event["index"]]
+            if key := _PIECES.get(delta["type"]):
+                self._pieces[event["index"], key].append(delta[key])
+                return str(delta[key]) if key == "text" else ""
+            if delta["type"] == "citations_delta":
+                block["citations"] = [*(block.get("citations") or ()), delta["citation"]]
+            elif delta["type"] in ("signature_delta", "compaction_delta"):
+                block.update((name, value) for name, value in delta.items() if name != "type")
+        elif kind == "content_block_start":
+            self._blocks[event["index"]] = event["content_block"]
+        elif kind == "message_start":
+            self._message = event["message"]
+            self._blocks = dict(enumerate(self._message.get("content") or ()))
+        elif kind == "message_delta":
+            self._message.update(_given(event["delta"]))
+            self._message["usage"] = {**(self._message.get("usage") or {}), **_given(event.get("usage") or {})}
+        elif kind == "message_stop":
+            self._is_whole = True
+        return ""
+
+    def broken(self) -> Json:
+        """The message as one that was cut: there is nothing to use, but what it cost."""
+        return {**self._message, "content": [], "stop_reason": None}
+
+    def message(self) -> Json:
+        if not self._is_whole:
+            return self.broken()
+        for (index, key), pieces in self._pieces.items():
+            block, text = self._blocks[index], "".join(pieces)
+            if key != "partial_json":
+                block[key] = (block.get(key) or "") + text
+            elif text.strip():
+                try:
+                    block["input"] = json.loads(text)
+                except ValueError:
+                    if self._message.get("stop_reason") == "tool_use":
+                        return self.broken()
+        return {**self._message, "content": [self._blocks[index] for index in sorted(self._blocks)]}
+
+
+def _given(fields: dict[str, Any]) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}

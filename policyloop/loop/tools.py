@@ -1,0 +1,157 @@
+"""Every kind of tool that users pass, as one kind."""
+
+import inspect
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import lru_cache
+from types import ModuleType
+from typing import Any
+
+from policyloop.core.call import Json, Signature
+from policyloop.core.schema import InputSchema, strict_problems
+from policyloop.loop.functions import CallContext, function_of
+from policyloop.loop.plain import plain
+from policyloop.policy import Policy, PolicyError
+from policyloop.policy.variables import Effect
+
+MAX_STRICT_TOOLS = 20
+_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
+
+
+class Tool:
+    """A function and its definition. It is called as `fn(**input)`.
+
+    Without `input_schema`, the schema comes from the function's types, and the arguments are converted to them.
+    Other keywords, such as `defer_loading` or `type="bash_20250124"`, go into the definition as they are.
+    """
+
+    effect: Effect | None = None  # what an MCP server says of the tool
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        name: str | None = None,
+        description: str | None = None,
+        input_schema: Mapping[str, Any] | None = None,
+        **fields: Any,
+    ) -> None:
+        self.fn = fn
+        self.name = name or str(getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__))
+        if not _NAME.fullmatch(self.name):
+            raise ValueError(
+                f"{self.name!r} cannot name a tool: use Tool(fn, name=...) with 1 to 64 of a-z A-Z 0-9 _ -"
+            )
+        self._function = function_of(fn)
+        self.is_async = self._function.is_async
+        self.wants_context = bool(self._function.context_parameter)
+        self.definition: Json = {"name": self.name, **(plain(fields) if fields else {})}
+        self._typed = input_schema is None and fields.get("type", "custom") in ("custom", None)
+        self.schema: InputSchema | None = None
+        self.defaults: Json = {}
+        if self._typed or input_schema is not None:
+            if text := self._function.description if description is None else description:
+                self.definition["description"] = text
+            try:
+                given = self._function.schema() if input_schema is None else input_schema
+                self.definition["input_schema"], self.schema, self.defaults = _compiled(json.dumps(given, default=dict))
+            except (TypeError, ValueError) as error:
+                raise ValueError(f"the tool {self.name} has no usable input schema: {error}") from error
+
+    def __repr__(self) -> str:
+        return f"<Tool {self.name}>"
+
+    def invoke(self, input: Json, context: CallContext | None) -> Any:
+        arguments = self._function.arguments(input) if self._typed else input
+        value = self.fn(**{**arguments, self._function.context_parameter: context} if context else arguments)
+        return list(value) if isinstance(value, Iterator) else value  # a generator's work is part of the attempt
+
+
+@lru_cache(maxsize=4096)
+def _compiled(text: str) -> tuple[Json, InputSchema, Json]:
+    schema = json.loads(text)
+    checker = InputSchema(schema)
+    fields = schema.get("properties", {}).items()
+    defaults = {name: each["default"] for name, each in fields if isinstance(each, dict) and "default" in each}
+    # The API refuses these at the root. They still hold, since inputs are checked against the whole schema.
+    sent = {key: value for key, value in schema.items() if key not in ("oneOf", "anyOf", "allOf")}
+    for branch in (*schema.get("oneOf", ()), *schema.get("anyOf", ()), *schema.get("allOf", ())):
+        if isinstance(branch, dict) and "properties" in branch:
+            sent["properties"] = {**branch["properties"], **sent.get("properties", {})}
+    return sent if "type" in sent else {"type": "object", **sent}, checker, defaults
+
+
+def _is_sdk_tool(value: object) -> bool:
+    return hasattr(value, "to_dict") and hasattr(value, "call") and not inspect.isclass(value)
+
+
+def as_tool(value: Any) -> Tool | Json:
+    """A tool that we run, or the definition of one that the API runs."""
+    if isinstance(value, Tool):
+        return value
+    if _is_sdk_tool(value):
+
+        def call(**input: Any) -> Any:
+            return value.call(input)
+
+        tool = Tool(call, **{"input_schema": None, **value.to_dict()})
+        tool.is_async = inspect.iscoroutinefunction(value.call)
+        return tool
+    if isinstance(value, Mapping):
+        if "input_schema" in value:
+            raise ValueError(f"the tool {value.get('name')} has no function: pass Tool(fn, **definition)")
+        definition: Json = plain(value)
+        return definition
+    if callable(value):
+        return Tool(value)
+    raise TypeError(f"a tool is a function, a Tool, a @beta_tool or a server tool's dict, not {type(value).__name__}")
+
+
+def is_tool_of(module: ModuleType, value: object) -> bool:
+    """Whether a module's global is a tool that the module defines."""
+    is_own_function = inspect.isfunction(value) and value.__module__ == module.__name__
+    return is_own_function or isinstance(value, Tool) or _is_sdk_tool(value)
+
+
+def definitions(tools: Iterable[Any]) -> list[Json]:
+    return [tool.definition if isinstance(tool, Tool) else tool for tool in map(as_tool, tools)]
+
+
+class Toolbox:
+    """A run's tools: what is sent, what the core checks, and what is called."""
+
+    def __init__(self, tools: Iterable[Any], policy: Policy) -> None:
+        self.definitions: list[Json] = []
+        self.runnable: dict[str, Tool] = {}
+        self.signatures: dict[str, Signature] = {}
+        for tool in map(as_tool, tools):
+            if not isinstance(tool, Tool):
+                self.definitions.append(tool)
+                continue
+            if tool.name in self.runnable:
+                raise ValueError(f"two tools are named {tool.name}")
+            self.runnable[tool.name] = tool
+            self.signatures[tool.name] = Signature(tool.schema, tool.defaults, tool.effect)
+            self.definitions.append(_strict(tool) if tool.schema and policy.tool(tool.name).strict else tool.definition)
+        if (count := sum(bool(each.get("strict")) for each in self.definitions)) > MAX_STRICT_TOOLS:
+            raise PolicyError(f"{count} tools are strict, and the API allows {MAX_STRICT_TOOLS} in a request")
+
+
+def _strict(tool: Tool) -> Json:
+    from anthropic import transform_schema
+
+    schema = tool.definition["input_schema"]
+    if problems := strict_problems(schema):
+        # It moves bounds into descriptions, which is harmless; but it would close a map, leaving it always empty.
+        sent = schema if _has_map(schema) else transform_schema(schema)
+        if problems := strict_problems(sent):
+            raise PolicyError(f"tools.{tool.name}.strict cannot be honoured: {'; '.join(problems)}")
+        schema = sent
+    return {**tool.definition, "input_schema": schema, "strict": True}
+
+
+def _has_map(node: Any) -> bool:
+    if not isinstance(node, dict):
+        return isinstance(node, list) and any(map(_has_map, node))
+    is_map = node.get("type") == "object" and node.get("additionalProperties", "properties" not in node) is not False
+    return is_map or any(map(_has_map, node.values()))
