@@ -68,7 +68,7 @@ class Expressions:
         return {path[1] if len(path) > 1 else None for path in paths if path[0] == variable}
 
     def _finding(self, problem: cel.Problem, setting: Setting, scope: str, offset: int) -> Finding:
-        name, message, help = problem.name, problem.message, problem.help or "see the manual's page on expressions"
+        name, message, help = problem.name, problem.message, problem.help or "see docs/expressions.md"
         word = setting.value[problem.offset : problem.offset + problem.length]
         if name == "unknown-variable" and word in VARIABLES:
             name, message = "unavailable-variable", f"`{word}` is not available in scope `{scope}`"

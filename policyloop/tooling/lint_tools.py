@@ -28,6 +28,8 @@ def schemas_of(definitions: Any) -> Schemas:
         raise ValueError("expected a list of tool definitions")
     schemas: Schemas = {}
     for number, tool in enumerate(tools, 1):
+        if isinstance(tool, dict) and tool.get("type") == "mcp_toolset":  # The API runs these, and they have no name.
+            continue
         if not isinstance(tool, dict) or not isinstance(tool.get("name"), str):
             raise ValueError(f"tool {number} has no name")
         schemas[tool["name"]] = schema = tool.get("input_schema", tool.get("inputSchema"))
@@ -76,7 +78,8 @@ def _check_settings(name: str, schema: dict[str, Any], policy: Policy, tools_tab
         return
     for problem in strict_problems(schema):
         message = f"strict mode would refuse the schema of `{name}`: {problem}"
-        yield strict.place.finding("strict-schema", message, "change the schema, or set strict = false for this tool")
+        help = "change the schema, or drop `strict`; a run loosens what it safely can, and otherwise does not start"
+        yield strict.place.finding("strict-schema", message, help, severity="warning")
 
 
 def _check_expression(expression: Expression, schemas: Schemas) -> Iterator[Finding]:
