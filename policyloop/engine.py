@@ -7,11 +7,12 @@ from typing import Any, Self
 from policyloop import dlq
 from policyloop.loop import start
 from policyloop.loop.events import Listener, Watch
+from policyloop.loop.guard import AsyncGuard, Guard
 from policyloop.loop.outcome import Outcome
 from policyloop.loop.prices import provider_of
 from policyloop.loop.runtime import AsyncRuntime, Clock, Runtime, SyncRuntime, SystemClock, drive
 from policyloop.loop.session import Host, Session, Shared
-from policyloop.loop.start import Grant, State
+from policyloop.loop.start import Grant, Start, State
 from policyloop.policy import Policy, PolicyError, Watcher, load, loads
 
 Telemetry = Callable[[Session], Watch]
@@ -130,6 +131,53 @@ class Engine:
         host = Host(tools, request, context, deps, on_event, provider_of(client))
         return await self._resume(AsyncRuntime(self.shared.clock), client, host, state, approvals, grant)
 
+    def guard(
+        self,
+        *,
+        tools: Iterable[Any] = (),
+        messages: Iterable[Any] | None = None,
+        context: Mapping[str, Any] | None = None,
+        deps: Any = None,
+        on_event: Listener | None = None,
+        previous: State | None = None,
+        resume: State | str | None = None,
+        approvals: Mapping[str, bool] | None = None,
+        grant: Grant | None = None,
+        client: Any = None,
+        **request: Any,
+    ) -> Guard:
+        """A run in a loop of your own, which begins with `messages` or goes on with `resume`.
+
+        `client` is never called: it tells whose prices hold, on Bedrock or Vertex.
+        """
+        host, runtime = (
+            Host(tools, request, context, deps, on_event, provider_of(client)),
+            SyncRuntime(self.shared.clock),
+        )
+        return Guard(lambda: self._start(runtime, host, messages, previous, resume, approvals, grant))
+
+    def aguard(
+        self,
+        *,
+        tools: Iterable[Any] = (),
+        messages: Iterable[Any] | None = None,
+        context: Mapping[str, Any] | None = None,
+        deps: Any = None,
+        on_event: Listener | None = None,
+        previous: State | None = None,
+        resume: State | str | None = None,
+        approvals: Mapping[str, bool] | None = None,
+        grant: Grant | None = None,
+        client: Any = None,
+        **request: Any,
+    ) -> AsyncGuard:
+        """As `guard`, for `async with`."""
+        host, runtime = (
+            Host(tools, request, context, deps, on_event, provider_of(client)),
+            AsyncRuntime(self.shared.clock),
+        )
+        return AsyncGuard(lambda: self._start(runtime, host, messages, previous, resume, approvals, grant))
+
     def close(self) -> None:
         """Stop watching, and give undelivered letters a brief last try."""
         if self._watcher:
@@ -160,10 +208,36 @@ class Engine:
     ) -> Outcome:
         from policyloop.loop.run import run
 
+        return await run(client, await self._resumed(runtime, host, state, approvals, grant))
+
+    async def _resumed(
+        self,
+        runtime: Runtime,
+        host: Host,
+        state: State | str,
+        approvals: Mapping[str, bool] | None,
+        grant: Grant | None,
+    ) -> Start:
         letter: Any = state
         if isinstance(state, str) and not state.lstrip().startswith("{"):
             letter = await runtime.blocking(lambda: self.store.get(state))
-        return await run(client, start.resumed(self.shared, self.policy, runtime, host, letter, approvals, grant))
+        return start.resumed(self.shared, self.policy, runtime, host, letter, approvals, grant)
+
+    async def _start(
+        self,
+        runtime: Runtime,
+        host: Host,
+        messages: Iterable[Any] | None,
+        previous: State | None,
+        resume: State | str | None,
+        approvals: Mapping[str, bool] | None,
+        grant: Grant | None,
+    ) -> Start:
+        if resume is not None and messages is None and previous is None:
+            return await self._resumed(runtime, host, resume, approvals, grant)
+        if messages is not None and resume is None and not approvals and not grant:
+            return start.fresh(self.shared, self.policy, runtime, host, messages, previous)
+        raise TypeError("a guard takes either messages= (and previous=), or resume= (and approvals=, grant=)")
 
     def _accept(self, policy: Policy) -> None:
         """A target that can never work is a mistake of set-up, and is better met now than at the first trip."""
