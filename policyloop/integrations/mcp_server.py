@@ -1,0 +1,225 @@
+"""An MCP server as we see it: how to reach it, and what its tools, results and failures mean."""
+
+import asyncio
+import hashlib
+import json
+import os
+import re
+import shlex
+import sys
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from typing import Any, Generic, TypeVar
+
+import httpx2
+
+from policyloop.core.call import Json, text_of
+from policyloop.core.classify import classify
+from policyloop.core.fault import ToolError
+from policyloop.policy.variables import Effect
+
+try:
+    from mcp import StdioServerParameters, stdio_client
+    from mcp.client.streamable_http import streamable_http_client
+    from mcp.shared.exceptions import SessionNotFoundError
+except ImportError as error:
+    raise ImportError("MCP needs the mcp package: pip install 'policyloop[mcp]'") from error
+
+T = TypeVar("T")
+Server = str | Sequence[str] | StdioServerParameters
+
+START_SECONDS = 120  # `npx` and `uvx` may have a download to do
+MAX_PAGES = 1000
+_MAX_EVENT_BYTES = 64 * 2**20
+_IMAGES = ("image/jpeg", "image/png", "image/gif", "image/webp")
+_MAX_IMAGE_CHARS = 5 * 2**20  # the API refuses a whole request over one larger image
+
+
+def address_of(server: Server) -> str | StdioServerParameters:
+    """A URL, or a command to start."""
+    if isinstance(server, StdioServerParameters):
+        return server
+    words = shlex.split(server, posix=os.name == "posix") if isinstance(server, str) else list(map(os.fspath, server))
+    if not words:
+        raise ValueError("an MCP server is a URL or a command, and this one is empty")
+    if len(words) == 1 and re.match("https?://", words[0], re.IGNORECASE):
+        return words[0]
+    return StdioServerParameters(command=words[0], args=words[1:])
+
+
+@asynccontextmanager
+async def transport(address: str | StdioServerParameters, headers: Mapping[str, str] | None) -> AsyncIterator[Any]:
+    """The streams to read from and write to. Timeouts are the policy's to set, so a read has none."""
+    if not isinstance(address, str):
+        async with stdio_client(address, errlog=sys.__stderr__ or sys.stderr) as streams:
+            yield streams
+        return
+    timeout, hooks = httpx2.Timeout(None, connect=30), {"response": [_keep_status]}
+    limits = httpx2.Limits(max_connections=None, max_keepalive_connections=20, keepalive_expiry=2)
+    async with (
+        httpx2.AsyncClient(headers=headers, timeout=timeout, limits=limits, event_hooks=hooks) as http,
+        streamable_http_client(
+            address, http_client=http, max_sse_event_size=_MAX_EVENT_BYTES, keep_open_on_network_error=True
+        ) as streams,
+    ):
+        yield streams
+
+
+async def _keep_status(response: httpx2.Response) -> None:
+    """The SDK reports every status as an internal error, which would make a refused write an unknown one."""
+    if response.request.method == "POST" and response.status_code in (401, 403, 429, 502, 503, 504):
+        message = f"The MCP server answered {response.status_code} {response.reason_phrase}."
+        raise _Refused(message) from httpx2.HTTPStatusError(message, request=response.request, response=response)
+
+
+class _Refused(httpx2.RequestError):
+    """The one kind of exception that the SDK hands on to the request that caused it."""
+
+
+class Connection(Generic[T]):
+    """Connects on first use, and again once the server has gone."""
+
+    def __init__(self, serve: Callable[[Callable[[T], None]], Awaitable[None]]) -> None:
+        """`serve` connects, hands what it has to its argument, and calls `drop` as soon as that is dead."""
+        self._serve = serve
+        self._ready: asyncio.Future[T | Exception] | None = None
+        self._task: asyncio.Task[None] | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    @property
+    def live(self) -> T | None:
+        link = self._ready.result() if self._ready and self._ready.done() else None
+        return None if isinstance(link, Exception) else link
+
+    async def get(self, seconds: float = START_SECONDS) -> T:
+        if self._ready is None:
+            self._ready = asyncio.get_running_loop().create_future()
+            self._task = asyncio.create_task(self._hold(self._ready))
+            self._tasks.add(self._task)
+            self._task.add_done_callback(self._tasks.discard)
+        ready = self._ready
+        if not ready.done():
+            await asyncio.wait([ready], timeout=seconds)
+        link = ready.result() if ready.done() else TimeoutError(f"no answer in {seconds:.3g} seconds")
+        if isinstance(link, Exception):
+            fault = classify(_cause(link), time.time())
+            message = f"The MCP server could not be reached: {fault.message}"
+            kind = fault.kind if fault.status in (401, 403, 429) else "unavailable"
+            raise ToolError(message, kind=kind, retry_after=fault.retry_after or None, outcome_unknown=False)
+        return link
+
+    async def send(self, request: Callable[[T], Awaitable[Json]], deadline: float) -> Json:
+        """Connecting gives up just before `deadline`: were the attempt to time out, a write would seem to be sent."""
+        try:
+            for is_last in (False, True):
+                link = await self.get(min(START_SECONDS, (deadline - time.monotonic()) * 0.9))
+                try:
+                    return await request(link)
+                except SessionNotFoundError:  # a restarted HTTP server, which has not looked at the request
+                    if link is self.live:
+                        self.drop()
+                    if is_last:
+                        break
+        except Exception as error:
+            raise _cause(error) from _cause(error).__cause__
+        raise ToolError("The MCP server keeps losing its session.", kind="unavailable", outcome_unknown=False)
+
+    def drop(self) -> None:
+        task, self._task, self._ready = self._task, None, None
+        if task and task is not asyncio.current_task():
+            task.cancel()
+
+    async def close(self) -> None:
+        self.drop()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def _hold(self, ready: asyncio.Future[T | Exception]) -> None:
+        failure: Exception = ConnectionError("it closed the connection")
+        try:
+            async with asyncio.timeout(START_SECONDS) as starting:
+
+                def opened(link: T) -> None:
+                    starting.reschedule(None)
+                    ready.set_result(link)
+
+                await self._serve(opened)
+        except Exception as error:
+            failure = error
+        finally:
+            if not ready.done():
+                ready.set_result(failure)
+            if ready is self._ready:
+                self.drop()
+
+
+def _cause(error: BaseException) -> BaseException:
+    """What happened, from under the SDK's "connection closed"."""
+    if isinstance(error, BaseExceptionGroup):
+        return _cause(error.exceptions[0])
+    is_wrapper = isinstance(error, _Refused) or isinstance(error.__cause__, httpx2.RequestError)
+    return _cause(error.__cause__) if is_wrapper and error.__cause__ and not isinstance(error, ToolError) else error
+
+
+async def listed(page_at: Callable[[str | None], Awaitable[Json]]) -> dict[str, Json]:
+    """A server's tools, by names that the Messages API accepts. One that it accepts already is never changed."""
+    tools: dict[str, Json] = {}
+    cursor = None
+    for _ in range(MAX_PAGES):
+        page = await page_at(cursor)
+        tools.update((tool["name"], tool) for tool in page["tools"])
+        if not (cursor := page.get("nextCursor")):
+            break
+    else:
+        raise ToolError(f"The MCP server's list of tools has more than {MAX_PAGES} pages.")
+    named: dict[str, Json] = {}
+    for name in sorted(tools):
+        plain = re.sub(r"[^a-zA-Z0-9_-]", "_", name)
+        if not 0 < len(plain) <= 64 or (plain != name and (plain in tools or plain in named)):
+            plain = f"{plain[:55]}_{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+        named[plain] = tools[name]
+    return named
+
+
+def effect_of(tool: Json) -> Effect | None:
+    hints = tool.get("annotations") or {}
+    return (
+        "read" if hints.get("readOnlyHint") is True else "idempotent" if hints.get("idempotentHint") is True else None
+    )
+
+
+def content_of(result: Json) -> list[Json]:
+    """A result as blocks that the Messages API takes. One that is flagged as an error is raised."""
+    blocks = [_block(each) for each in result.get("content") or ()]
+    if (structured := result.get("structuredContent")) is not None and not _repeats(structured, blocks):
+        blocks.append(_text(json.dumps(structured, ensure_ascii=False)))
+    if result.get("isError"):
+        raise ToolError(text_of(blocks).strip() or "The tool reported an error, and gave no reason.")
+    return blocks or [_text("")]
+
+
+def _block(block: Json) -> Json:
+    part = block["resource"] if block["type"] == "resource" else block
+    media, data = part.get("mimeType"), part.get("data") or part.get("blob")
+    if "text" in part:
+        return _text(part["text"])
+    if data and media in _IMAGES and len(data) <= _MAX_IMAGE_CHARS:
+        return {"type": "image", "source": {"type": "base64", "media_type": media, "data": data}}
+    if data:
+        return _text(f"[{media or 'Binary'} content of {len(data) * 3 // 4:,} bytes, which cannot be shown]")
+    return _text(json.dumps(block, ensure_ascii=False))  # such as a link to a resource
+
+
+def _repeats(structured: Any, blocks: list[Json]) -> bool:
+    """Servers are asked to send structured content as text too, and the SDKs wrap a bare value as `result`."""
+    texts = [block["text"] for block in blocks if block["type"] == "text"]
+    values = []
+    for text in texts:
+        with suppress(ValueError, RecursionError):
+            values.append(json.loads(text))
+    bare = structured["result"] if isinstance(structured, dict) and structured.keys() == {"result"} else structured
+    return bool(texts) and (structured in values or bare in (*values, *texts, values, texts))
+
+
+def _text(text: str) -> Json:
+    return {"type": "text", "text": text}
