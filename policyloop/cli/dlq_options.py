@@ -59,7 +59,7 @@ def with_store(function: Command) -> Command:
         try:
             with closing(Store()) as store:
                 path = getattr(store.database.driver, "path", None)
-                if store.explicit and path and not os.path.exists(path):  # noqa: PTH110 (never raises)
+                if store_url and path and not os.path.exists(path):  # noqa: PTH110 (never raises)
                     raise Problem(f"there is no store at {path}")
                 function(store=store, **options)
         except NoSuchLetter as error:

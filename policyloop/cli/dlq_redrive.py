@@ -3,6 +3,7 @@
 import sys
 from collections import Counter
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from typing import Any
 
 import click
@@ -39,7 +40,9 @@ def redrive(
 
     if not (app or dry_run):
         raise Problem("give --app MODULE:FUNCTION, or --dry-run")
-    function = _load(app) if app else None
+    app_output = redirect_stdout(sys.stderr if output_format == "json" else sys.stdout)  # it may print
+    with app_output:
+        function = _load(app) if app else None
     for letter_id in chosen.id:
         store.get(letter_id)
     results, due = [], []
@@ -55,8 +58,8 @@ def redrive(
         results += [Result(one.id, "would_resume", f"{one.rule}: {one.reason}") for one in due]
     else:
         job = Redrive(store, function, unknown_writes=include_unknown_writes, **pace)
-        bar: Any
-        with click.progressbar(length=len(due), show_pos=True, file=sys.stderr, hidden=not sys.stderr.isatty()) as bar:
+        bar: Any = click.progressbar(length=len(due), show_pos=True, file=sys.stderr, hidden=not sys.stderr.isatty())
+        with bar, app_output:
             job.run(due, lambda result: bar.update(1))
         results += job.results
         stopped, untried = job.stopped, len(due) - len(job.results)

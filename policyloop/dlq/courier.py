@@ -1,6 +1,8 @@
 """Takes stored letters to their targets, at least once each."""
 
 import atexit
+import concurrent.futures.thread  # noqa: F401 (boto3 needs it for the last round, when it can no longer be imported)
+import os
 import threading
 import time
 import weakref
@@ -29,7 +31,7 @@ def deliver(database: Database, url: str, *, everything: bool = False) -> Iterat
         for (letter_id,) in due:
             update = "UPDATE policyloop_letters SET {} WHERE id = ?".format
             reserve = update("deliver_at = NOW + ?") + f" AND {_READY} RETURNING created_at"
-            if not database.change(reserve, RESERVED, letter_id, *ready):
+            if not (reserved := database.change(reserve, RESERVED, letter_id, *ready)):
                 continue
             try:
                 if body := database.read(SELECT_BODY, letter_id):
@@ -38,7 +40,9 @@ def deliver(database: Database, url: str, *, everything: bool = False) -> Iterat
             except StoreError as error:  # to the back of the line, so that one bad letter blocks no other
                 database.change(update("deliver_at = NOW, delivery_error = ?"), escape(str(error)), letter_id)
                 raise
-            database.change(update("deliver_to = NULL, delivery_error = ''") + " AND lease_until <= NOW", letter_id)
+            # Unless it was a checkpoint whose run has gone on meanwhile: then the later state is still owed.
+            sent = update("deliver_to = NULL, delivery_error = ''") + " AND created_at = ?"
+            database.change(sent, letter_id, reserved[0][0])
             yield letter_id
 
 
@@ -101,6 +105,8 @@ def _warn(error: Exception) -> None:
 
 
 _couriers: weakref.WeakSet[Courier] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_couriers.clear)  # or a child would wait at exit for its parent's threads
 
 
 @atexit.register

@@ -64,7 +64,9 @@ class Postgres:
         f" SET LOCAL idle_in_transaction_session_timeout = '{WAIT}s'"
     )
     lock_schema = f"{begin_write}; SELECT pg_advisory_xact_lock(hashtext('policyloop_format'))"
-    find_schema = "SELECT 1 FROM pg_tables WHERE tablename = 'policyloop_format' AND schemaname = current_schema()"
+    find_schema = (
+        "SELECT 1 FROM pg_tables WHERE tablename = 'policyloop_format' AND schemaname = ANY (current_schemas(false))"
+    )
 
     def __init__(self, url: str) -> None:
         import psycopg

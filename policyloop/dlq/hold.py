@@ -92,7 +92,7 @@ class Hold:
                 record.save(sql, replace=record.id == self._checkpoint)
 
         try:
-            record = Record(letter, target_url) if letter else None
+            record = Record(letter, target_url, self._name) if letter else None
             if record or self._claimed or self._checkpoint:
                 self._database.write(end)
         finally:

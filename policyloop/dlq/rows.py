@@ -74,6 +74,7 @@ class Record:
             "unknown_write": int(letter["unknown_write"]),
             "holder": holder,
             "deliver_to": self.target_url and redact(self.target_url),
+            "deliver_at": 0.0,
         }
 
     def save(self, sql: Transaction, *, replace: bool = False) -> None:

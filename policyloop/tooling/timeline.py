@@ -17,37 +17,33 @@ class Entry(NamedTuple):
 def timeline(letter: Letter) -> list[Entry]:
     decisions = letter["decisions"]
     deciding = next((made for made in reversed(decisions) if made.get("rule") == letter["rule"]), None)
-    by_turn: defaultdict[object, list[dict[str, Any]]] = defaultdict(list)
-    for made in decisions:
-        by_turn[str(made.get("turn"))].append(made)
     entries = [Entry("user", "system", _text(letter["system"]))] if letter["system"] else []
-    unplaced: list[dict[str, Any]] = []
+    # A decision belongs to a call or else to a turn, and comes before or after its result.
+    places: defaultdict[tuple[str, bool], list[int]] = defaultdict(list)
+    for index, made in enumerate(decisions):
+        places[str(made.get("call_id") or made.get("turn")), made.get("action") in ("retry", "ask")].append(index)
 
-    def place(chosen: list[dict[str, Any]]) -> None:
-        for made in chosen:
-            unplaced.remove(made)
-            entries.append(_decision(made, made is deciding))
+    def add(indexes: list[int]) -> None:
+        entries.extend(_decision(decisions[index], decisions[index] is deciding) for index in indexes)
+
+    def place(owner: object, *, before: bool) -> None:
+        add(places.pop((str(owner), before), []))
 
     turn = 0
-    for index, message in enumerate(letter["messages"]):
+    waiting = [{"role": "assistant", "content": letter["pending"].get("content")}] if letter["pending"] else []
+    for index, message in enumerate([*letter["messages"], *waiting]):
         role = str(message.get("role"))
         if role == "assistant" and index >= letter["first_message"]:
-            place(list(unplaced))
+            place(turn, before=False)
             turn += 1
             entries.append(Entry("turn", f"turn {turn}"))
-            unplaced += by_turn.pop(str(turn), [])
-            place([made for made in unplaced if made.get("action") == "retry" and not made.get("call_id")])
+            place(turn, before=True)
         for block in _blocks(message.get("content")):
-            own = [made for made in unplaced if made.get("call_id") == block.get("tool_use_id", object())]
-            place([made for made in own if made.get("action") in ("retry", "ask")])
+            call_id = block.get("tool_use_id", "") if turn else ""
+            place(call_id, before=True)
             entries.append(_entry(role, block))
-            place([made for made in own if made in unplaced])
-    if letter["pending"]:
-        place(list(unplaced))
-        entries.append(Entry("turn", f"turn {turn + 1}, not yet answered"))
-        entries += [_entry("assistant", block) for block in _blocks(letter["pending"].get("content"))]
-    unplaced += [made for rest in by_turn.values() for made in rest]
-    place(list(unplaced))
+            place(call_id, before=False)
+    add(sorted(index for rest in places.values() for index in rest))
     if deciding is None:
         entries.append(Entry("deciding", letter["status"], f"{letter['rule']}: {letter['reason']}"))
     return entries
@@ -56,7 +52,7 @@ def timeline(letter: Letter) -> list[Entry]:
 def facts(letter: Letter) -> dict[str, str]:
     """The letter's heading, without the facts that are empty."""
     run, policy = letter["run"], letter["policy"]
-    spent = [f"{run[key]} {key.replace('_', ' ')}" for key in ("tool_calls", "total_tokens") if key in run]
+    spent = [f"{key.replace('_', ' ')}: {run[key]}" for key in ("tool_calls", "total_tokens") if key in run]
     found = {
         "rule": letter["rule"],
         "reason": letter["reason"],

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from policyloop.dlq import PROCESS_DIED, StoreError, check, check_target, deliver_now, targets, triage, urls
+from policyloop.dlq import PROCESS_DIED, StoreError, check, check_target, courier, deliver_now, targets, triage, urls
 from tests.dlq.letters import awkward_letter, eventually, lapse, make_letter
 from tests.support.postgres import free_port
 
@@ -57,6 +57,21 @@ def test_a_target_that_is_down_gets_its_letters_later(local, target, dlq):
     assert target.arrived() == {letter["id"]: letter for letter in letters}
 
 
+def test_a_run_that_ends_while_its_lapsed_checkpoint_is_sent_still_arrives(local, target, monkeypatch):
+    saved, hold = make_letter(rule=PROCESS_DIED), local.hold(600)
+    final, decode = make_letter(id=saved["id"], created_at=saved["created_at"] + 1), courier.decode
+
+    def finish_meanwhile(rows):
+        monkeypatch.setattr(courier, "decode", decode)
+        hold.finish(final, target.url)
+        return decode(rows)
+
+    monkeypatch.setattr(courier, "decode", finish_meanwhile)
+    hold.checkpoint(saved, target.url)
+    lapse(local)
+    eventually(lambda: target.arrived() == {final["id"]: final})
+
+
 def test_the_last_resort_needs_no_store(target):
     letter = awkward_letter()
     deliver_now(letter, target.url)
@@ -71,8 +86,7 @@ def test_the_last_resort_never_refers_to_a_store_that_lacks_the_letter(make_targ
     assert not target.arrived()
 
 
-def test_a_process_delivers_before_it_exits(make_target):
-    target = make_target("sqlite")
+def test_a_process_delivers_before_it_exits(target):
     program = "import sys; from policyloop.dlq import Store; from tests.dlq.letters import make_letter\n"
     subprocess.run([sys.executable, "-c", program + "Store().put(make_letter(), sys.argv[1])", target.url], check=True)
     assert len(target.arrived()) == 1

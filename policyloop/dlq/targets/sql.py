@@ -1,7 +1,7 @@
 """SQLite and PostgreSQL. The target gets a store's tables, so every `dlq` command works on it."""
 
-from policyloop.dlq.database import Database
-from policyloop.dlq.letter import Letter
+from policyloop.dlq.database import Database, Transaction
+from policyloop.dlq.letter import PROCESS_DIED, Letter
 from policyloop.dlq.rows import Record
 
 
@@ -10,7 +10,15 @@ class Target:
         self._database = Database(url)
 
     def send(self, letter: Letter, *, stored: bool) -> None:
-        self._database.write(Record(letter).save)
+        record = Record(letter)
+
+        def save(sql: Transaction) -> None:
+            # A run that was taken for dead can go on, and its later state replaces the checkpoint sent before.
+            stale = "DELETE FROM policyloop_letters WHERE id = ? AND rule = ? AND holder = '' AND created_at < ?"
+            sql(stale, record.id, PROCESS_DIED, letter["created_at"])
+            record.save(sql)
+
+        self._database.write(save)
 
     def close(self) -> None:
         self._database.close()

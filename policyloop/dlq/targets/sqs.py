@@ -25,7 +25,10 @@ class Target:
     def send(self, letter: Letter, *, stored: bool) -> None:
         if self._client is None:
             self._open()
-        fifo = {"MessageGroupId": letter["first_id"], "MessageDeduplicationId": letter["id"]}
+        fifo = {
+            "MessageGroupId": letter["first_id"],
+            "MessageDeduplicationId": f"{letter['id']}@{letter['created_at']}",
+        }
         self._client.send_message(
             QueueUrl=self._url,
             MessageBody=encode_within(letter, self._limit - ATTRIBUTE_ROOM) if stored else encode(letter),
