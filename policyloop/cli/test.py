@@ -1,0 +1,67 @@
+"""`policyloop test`."""
+
+import math
+import os
+from collections import Counter
+from dataclasses import asdict
+from pathlib import Path
+
+import click
+
+from policyloop.cli.common import Problem, echo, echo_json, output_format
+from policyloop.policy.layers import BUILTINS
+from policyloop.tooling.suite import Suite
+
+
+@click.command("test")
+@click.argument("paths", nargs=-1, metavar="[PATH]...")
+@click.option(
+    "--coverage",
+    type=click.IntRange(0, 100),
+    metavar="PERCENT",
+    help="Fail if passing cases cover less of the rules and retry classes than this.",
+)
+@click.option("--junit", type=click.Path(dir_okay=False), metavar="FILE", help="Also write JUnit XML.")
+@click.option("-v", "--verbose", is_flag=True, help="List the cases that pass too.")
+@output_format()
+def command(paths: tuple[str, ...], coverage: int | None, junit: str | None, verbose: bool, output_format: str) -> None:
+    """Run the *.test.toml files of policies and folders (by default, of this folder)."""
+    paths = paths or (".",)
+    for path in paths:
+        if path not in BUILTINS and not os.path.lexists(path):
+            raise Problem(f"{path} does not exist")
+    suite = Suite()
+    suite.run(paths, count_untested=coverage is not None)
+    counts = Counter(result.status for result in suite.results)
+    if output_format == "json":
+        uncovered = [{"rule": name, "file": place.file, "line": place.line} for name, place in suite.uncovered]
+        cases = [{"status": result.status, **asdict(result)} for result in suite.results]
+        echo_json({"cases": cases, "rules": suite.rule_count, "coverage": suite.coverage, "uncovered": uncovered})
+    elif suite.results:
+        _print(suite, counts, verbose)
+    if junit:
+        try:
+            Path(junit).write_bytes(suite.junit())
+        except OSError as error:
+            raise Problem(f"cannot write {junit}: {error.strerror}") from None
+    if not suite.results:
+        echo(f"Found no test in {', '.join(paths)}: the tests of NAME.toml go in NAME.test.toml.", err=True)
+    elif suite.coverage < (coverage or 0):
+        echo(f"Coverage is under {coverage}%.", err=True)
+    elif counts.keys() == {"passed"}:
+        return
+    raise SystemExit(1)
+
+
+def _print(suite: Suite, counts: Counter[str], verbose: bool) -> None:
+    for result in suite.results:
+        if result.status != "passed":
+            echo(f"{result.file}:{result.line}: {result.status.upper()} {result.name}", fg="red", bold=True)
+            echo(f"{result.report()}\n")
+        elif verbose:
+            echo(f"{result.file}:{result.line}: passed {result.name}")
+    for name, place in suite.uncovered:
+        echo(f"{place}: not covered: {name}", fg="yellow")
+    errors = f", {counts['error']} could not be run" if counts["error"] else ""
+    covered = f"{suite.rule_count - len(suite.uncovered)} of {suite.rule_count} ({math.floor(suite.coverage)}%)"
+    echo(f"{counts['passed']} passed, {counts['failed']} failed{errors}. Rules covered: {covered}.")

@@ -1,0 +1,193 @@
+"""Finds test files, runs their cases, and counts the rules that they cover."""
+
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from xml.etree import ElementTree
+
+from policyloop.core.call import Json, Signature
+from policyloop.core.decision import Decision
+from policyloop.policy import Finding, Policy, PolicyError
+from policyloop.policy.findings import in_order
+from policyloop.policy.layers import BUILTINS, Layers
+from policyloop.policy.loader import build
+from policyloop.policy.source import Place, Source
+from policyloop.tooling.case_file import CASE_FILE, case_findings, missing
+from policyloop.tooling.cases import Played, play
+from policyloop.tooling.lint_files import find_policies, is_test_file, toml_files
+from policyloop.tooling.rehearsal import signatures
+from policyloop.tooling.timeline import clip
+
+_UNEVALUABLE = "The expression could not be evaluated"
+_MAX_DECISIONS_SHOWN = 20
+_NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+
+
+@dataclass
+class Result:
+    """A case, or a file that could not be run. Each difference has `key`, `line`, `expected` and `actual`."""
+
+    file: str
+    line: int
+    name: str
+    differences: list[Json] = field(default_factory=list)
+    decisions: list[str] = field(default_factory=list)
+    error: str = ""
+
+    @property
+    def status(self) -> str:
+        return "error" if self.error else "failed" if self.differences else "passed"
+
+    def report(self) -> str:
+        lines = [self.error] if self.error else []
+        for each in self.differences:
+            expected, actual = (clip(json.dumps(each[key], ensure_ascii=False), 2000) for key in ("expected", "actual"))
+            lines += [f"  {each['key']} (line {each['line']})", f"    expected {expected}", f"    actual   {actual}"]
+        if self.decisions:
+            lines += ["  decided", *(f"    {each}" for each in self.decisions[-_MAX_DECISIONS_SHOWN:])]
+        return "\n".join(lines)
+
+
+def load_with_places(path: str) -> tuple[Policy, dict[str, Place]]:
+    """A policy, and where its rules and retry classes are written, by the ids that decisions give."""
+    layers = Layers()
+    layers.add_file(path)
+    policy = build(layers)
+    places = {rule.id: rule.place for rule in policy.rules}
+    return policy, places | {f"retry.{name}": place for name, place in layers.declared("retry").items()}
+
+
+class Suite:
+    def __init__(self) -> None:
+        self.results: list[Result] = []
+        self._rules: dict[tuple[str, str], Place] = {}  # by real path and id, since policies can share a file
+        self._covered: set[tuple[str, str]] = set()
+
+    def run(self, paths: Iterable[str], *, count_untested: bool) -> None:
+        """Each path is a test file, a policy or a folder. With `count_untested`, a policy with no tests is uncovered."""
+        paths = [str(BUILTINS.get(path, path)) for path in paths]
+        jobs = [(self._run_file, str(file)) for file in dict.fromkeys(_test_files(paths))]
+        for job, file in [*jobs, *((self._count, file) for file in find_policies(paths) if count_untested)]:
+            try:
+                job(file)
+            except PolicyError as error:
+                if all(str(error) != result.error for result in self.results):
+                    self.results.append(Result(file, 1, "cannot be run", error=str(error)))
+
+    @property
+    def rule_count(self) -> int:
+        return len(self._rules)
+
+    @property
+    def uncovered(self) -> list[tuple[str, Place]]:
+        return [(key[1], place) for key, place in self._rules.items() if key not in self._covered]
+
+    @property
+    def coverage(self) -> float:
+        return 100 * (self.rule_count - len(self.uncovered)) / self.rule_count if self._rules else 100.0
+
+    def junit(self) -> bytes:
+        root = ElementTree.Element("testsuites")
+        for file in dict.fromkeys(result.file for result in self.results):
+            results = [result for result in self.results if result.file == file]
+            statuses = [result.status for result in results]
+            counts = {"tests": len(results), "failures": statuses.count("failed"), "errors": statuses.count("error")}
+            suite = ElementTree.SubElement(root, "testsuite", {key: str(n) for key, n in counts.items()}, name=file)
+            for each in results:
+                place = {"classname": file, "name": each.name, "file": file, "line": str(each.line)}
+                case = ElementTree.SubElement(suite, "testcase", place)
+                if report := each.report():
+                    tag = "error" if each.error else "failure"
+                    ElementTree.SubElement(case, tag, message=report.splitlines()[0].strip()).text = report
+        return _NOT_XML.sub("\ufffd", ElementTree.tostring(root, "unicode")).encode()
+
+    def _count(self, path: str) -> tuple[Policy, dict[str, tuple[str, str]]]:
+        """Load a policy. What it inherits from a built-in one is not its to cover."""
+        policy, places = load_with_places(path)
+        keys = {name: (os.path.realpath(BUILTINS.get(at.file, at.file)), name) for name, at in places.items()}
+        for name, place in places.items():
+            if place.file not in BUILTINS or place.file == policy.files[-1]:
+                self._rules.setdefault(keys[name], place)
+        return policy, keys
+
+    def _run_file(self, file: str) -> None:
+        source = Source.read(file)
+        data, findings = CASE_FILE.check(source)
+        findings += missing(source.data, source.at(), "version")
+        if not source.data.get("cases"):
+            findings.append(source.at("cases").finding("missing-key", "the file has no case", "add a [[cases]] table"))
+        _refuse(findings)
+        policy, keys = self._count(_policy_path(source))
+        tools = _signatures(data.get("schemas", {}), source, findings)
+        for index, case in enumerate(data["cases"]):
+            place = source.at("cases", index)
+            findings += [*missing(case, place, "name"), *case_findings(case, place, policy, data)]
+            if not case.get("expect"):
+                help = "give it `expect`, with an `action` for an event or a `status` for a run"
+                findings.append(place.at("expect").finding("missing-key", "the case expects nothing", help))
+        _refuse(findings)
+        for index, case in enumerate(data["cases"]):
+            place, context = source.at("cases", index), data.get("context", {}) | case.get("context", {})
+            played = play(policy, {**case, "context": context}, tools or None, data.get("model", ""))
+            result = Result(file, place.line, case["name"], list(_differences(case["expect"], played, place)))
+            if result.differences:
+                result.decisions = list(map(str, played.decisions))
+            else:
+                self._covered |= {keys[each.rule] for each in played.decisions if each.rule in keys and _is_sound(each)}
+            self.results.append(result)
+
+
+def _test_files(paths: Iterable[str]) -> Iterator[Path]:
+    for path in map(Path, paths):
+        if path.is_dir():
+            yield from filter(is_test_file, toml_files(path))
+        elif is_test_file(path):
+            yield path
+        elif (beside := path.with_suffix(".test.toml")).exists():
+            yield beside
+
+
+def _policy_path(source: Source) -> str:
+    file = Path(source.file)
+    name: str = source.data.get("policy", file.name[: -len(".test.toml")] + ".toml")
+    if name.startswith("builtin:"):
+        return name
+    if not os.path.isfile(path := str(file.parent / name)):  # noqa: PTH113 (never raises)
+        help = 'name the policy with policy = "PATH", from the folder of this file'
+        _refuse([source.at("policy").finding("unreadable-file", f"there is no policy at {path}", help)])
+    return path
+
+
+def _signatures(schemas: Json, source: Source, findings: list[Finding]) -> dict[str, Signature]:
+    tools: dict[str, Signature] = {}
+    for name, schema in schemas.items():
+        try:
+            tools |= signatures([(name, schema)])
+        except ValueError as error:
+            findings.append(source.at("schemas", name).finding("bad-value", str(error), "give a JSON Schema"))
+    return tools
+
+
+def _refuse(findings: list[Finding]) -> None:
+    if findings:
+        raise PolicyError(in_order(findings))
+
+
+def _is_sound(decision: Decision) -> bool:
+    return not decision.reason.startswith(_UNEVALUABLE)
+
+
+def _differences(expect: Json, played: Played, place: Place) -> Iterator[Json]:
+    # A broken rule fails safe, which can look just like the refusal or the stop that the case expects.
+    broken = list(dict.fromkeys(each.rule for each in played.decisions if not _is_sound(each)))
+    for key, expected in {"unevaluable": [], **expect}.items():
+        actual = broken if key == "unevaluable" else played.actual[key]
+        if key == "feedback":
+            differs = not all(any(part in text for text in actual) for part in expected)
+        else:
+            differs = actual != expected
+        if differs:
+            yield {"key": key, "line": place.at("expect", key).line, "expected": expected, "actual": actual}
