@@ -13,7 +13,11 @@ from policyloop.policy.source import Place, Source
 
 DEFAULT = "builtin:default"
 MAX_FILES = 100
-BUILTINS = {f"builtin:{path.stem}": path for path in sorted(Path(__file__).with_name("builtin").glob("*.toml"))}
+BUILTINS = {
+    f"builtin:{path.stem}": path
+    for path in sorted(Path(__file__).with_name("builtin").glob("*.toml"))
+    if not path.name.endswith(".test.toml")
+}
 
 
 @dataclass(eq=False)
