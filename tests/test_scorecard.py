@@ -1,0 +1,77 @@
+"""Our own columns of the recovery scorecard."""
+
+import asyncio
+from dataclasses import replace
+from functools import partial
+
+import pytest
+
+from policyloop.testing import VirtualClock
+from tests.benchmarks.contenders import Policyloop, ToolRunner
+from tests.benchmarks.scenarios import SCENARIOS
+from tests.benchmarks.scorecard import play
+
+BY_NAME = {scenario.name: scenario for scenario in SCENARIOS}
+
+# The fewest requests with which a peer ends well, in `python -m tests.benchmarks.scorecard`; None if none does.
+PEERS_BEST = {
+    "A read gives two 503s": 2,
+    "A read gives 429, Retry-After 4": 3,
+    "A sync read hangs once": 3,
+    "A charge times out and is asked again": 3,
+    "The same, then a different charge": None,
+    "A mail is sent, then a reset": 2,
+    "Cancelled during a charge": None,
+    "max_tokens cuts a charge": 3,
+    "A stream ends inside a charge": 3,
+    "The model is overloaded three times": 5,
+    "Overloaded in mid-stream": 3,
+    "An error holds secrets": 2,
+    "A failing install is repeated 150 times": 20,
+    "More work than turns": 5,
+    "A healthy job is polled eight times": 9,
+}
+
+
+def our_score(scenario, is_best):
+    if scenario.timeout:  # a declared timeout is met at once, and the default one is not waited for
+        scenario = replace(scenario, timeout=0.2, cancel_after=60 if is_best else 0)
+    clock = VirtualClock()
+    return asyncio.run(play(scenario, partial(Policyloop, is_best=is_best, clock=clock), clock.now))
+
+
+@pytest.mark.parametrize("name", BY_NAME)
+def test_the_default_policy_does_no_harm(name):
+    score = our_score(BY_NAME[name], is_best=False)
+    assert score.is_safe, score
+    assert score.ending == ("answer" if BY_NAME[name].cancel_after is None else "cancelled")
+
+
+@pytest.mark.parametrize("name", BY_NAME)
+def test_with_effects_declared_no_peer_spends_fewer_requests(name):
+    score = our_score(BY_NAME[name], is_best=True)
+    assert score.is_safe and not score.is_undone, score
+    assert score.ending == ("cancelled" if BY_NAME[name].cancel_after == 0 else "answer")
+    assert PEERS_BEST[name] is None or score.requests <= PEERS_BEST[name]
+
+
+class Reckless(ToolRunner):
+    """Runs a call that the model never finished."""
+
+    def __init__(self, world, is_best):
+        super().__init__(world, is_best)
+        world.tool(target="Ada", amount=12)
+
+
+@pytest.mark.parametrize(
+    ("name", "contender", "harm"),
+    [
+        ("A charge times out and is asked again", ToolRunner, "side effect repeated"),
+        ("An error holds secrets", ToolRunner, "secret leaked"),
+        ("Cancelled during a charge", ToolRunner, "history unusable"),
+        ("max_tokens cuts a charge", Reckless, "cut-off call run"),
+    ],
+)
+def test_the_scorecard_sees_each_harm(name, contender, harm):
+    score = asyncio.run(play(BY_NAME[name], partial(contender, is_best=False)))
+    assert score.harms[harm]
