@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.runs import run  # noqa: F401 - a fixture
+
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 

@@ -24,7 +24,7 @@ Spent = tuple[str, str]  # the limit that was reached, and a sentence about it
 class Meter:
     def __init__(self, policy: Policy, price: Price, parent: "Meter | None" = None, seconds: float = math.inf) -> None:
         """`seconds` is the time that the parent's tool call has left."""
-        self.facts = RunFacts(cost=self.cost, depth=parent.facts.depth + 1 if parent else 0)
+        self.facts: RunFacts = RunFacts(cost=self.cost, depth=parent.facts.depth + 1 if parent else 0)
         self.turns = 0
         self.calls_by_tool: dict[str, int] = {}
         self.ledger: list[Charge] = []
@@ -41,10 +41,13 @@ class Meter:
         self._summary_tokens = policy.budget.summary_tokens
         self._summarizes = policy.budget.on_exhausted == "summarize"
         self._last = Charge("")
+        self._growth = 0  # of the conversation, in the last turn
 
     def charge(self, reply: dict[str, Any]) -> None:
+        before = self.facts.context_tokens
         made, self.facts.context_tokens = charges(reply)
         self._last = made[0]
+        self._growth = self.facts.context_tokens - before if before else 0
         tokens = sum(charge.tokens for charge in made)
         dollars = sum(map(self._price, made)) if self.needs_prices else 0.0
         with self._lock:
@@ -105,9 +108,10 @@ class Meter:
             last, size = self._last, self.facts.context_tokens + new_tokens
             cached = min(last.cache_read + last.cache_write, size)
             turn = measure(Charge(last.model, size - cached, last.output, cached)) if turn_first else 0
+            size += max(last.output + new_tokens, self._growth) if turn_first else 0
             # The summary misses the cache. Its output may claim only a tenth of a small budget.
             output = min(measure(Charge(last.model, output=self._summary_tokens)), meter.limits[name] / 10)
-            if turn + measure(Charge(last.model, size + last.output * turn_first)) + output > left:
+            if turn + measure(Charge(last.model, size)) + output > left:
                 return meter._spent(name)
         return None
 

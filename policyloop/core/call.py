@@ -116,12 +116,12 @@ def sendable(text: str) -> str:
     return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
-def capped(text: str, limit: int) -> str:
-    """The head and tail of a text, in `limit` characters with the mark of the cut."""
-    if len(text) > limit:
-        mark = "\n[... {} characters cut ...]\n"
-        kept = max(0, limit - len(mark.format(len(text))))
-        text = text[: kept - kept // 2] + mark.format(len(text) - kept) + text[len(text) - kept // 2 :]
+def capped(text: str, limit: int, missing: int = 0) -> str:
+    """The head and tail of a text, in `limit` characters with the mark of the cut. `missing` were cut before."""
+    if len(text) > limit or missing:
+        mark, whole = "\n[... {} characters cut ...]\n", len(text) + missing
+        kept = min(len(text), max(0, limit - len(mark.format(whole))))
+        text = text[: kept - kept // 2] + mark.format(whole - kept) + text[len(text) - kept // 2 :]
     return sendable(text)
 
 

@@ -1,6 +1,7 @@
 """The history of messages: append-only, and at every moment one that the API accepts."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import groupby
 from typing import Any
 
 from policyloop.core.call import MAY_HAVE_LANDED, Json, error_result, interrupted, with_note
@@ -68,7 +69,7 @@ class Conversation:
                 if block["type"] in _SERVER_CALLS and block["id"] not in resolved:
                     return True
                 if latest and (block.get("caller") or {}).get("type", "direct") != "direct":
-                    return block["type"] == "tool_use"
+                    return bool(block["type"] == "tool_use")
             latest = latest and message["role"] != "assistant"
         return False
 
@@ -88,17 +89,19 @@ class Conversation:
 
 
 def _closed(messages: list[Json], effect_of: Callable[[str], Effect]) -> Iterator[Json]:
+    def closing(uses: Iterable[Json]) -> list[Json]:
+        return [error_result(use["id"], interrupted(effect_of(use["name"]))) for use in uses]
+
     asked: list[Json] = []
-    for message in (*messages, None):
-        answered = {result["tool_use_id"] for result in of_type("tool_result", message["content"])} if message else ()
-        closing = [
-            error_result(use["id"], interrupted(effect_of(use["name"]))) for use in asked if use["id"] not in answered
-        ]
-        if closing and message and message["role"] == "user":
-            blocks = [*closing, *blocks_of(message["content"])]
-            message = {**message, "content": sorted(blocks, key=lambda block: block["type"] != "tool_result")}
-        elif closing:
-            yield {"role": "user", "content": closing}
-        if message:
-            yield message
-            asked = of_type("tool_use", message["content"])
+    for role, neighbours in groupby(messages, key=lambda message: message["role"]):  # the API joins them into one
+        group = list(neighbours)
+        answered = {result["tool_use_id"] for each in group for result in of_type("tool_result", each["content"])}
+        if missing := closing(use for use in asked if use["id"] not in answered):
+            if role == "user":
+                group[0] = {**group[0], "content": [*missing, *blocks_of(group[0]["content"])]}
+            else:
+                yield {"role": "user", "content": missing}
+        yield from group
+        asked = [use for each in group for use in of_type("tool_use", each["content"])]
+    if asked:
+        yield {"role": "user", "content": closing(asked)}

@@ -30,6 +30,7 @@ class Decision:
     wait: float = field(default=0.0, compare=False)  # jittered, so two runs that decide alike still differ here
     kind: str = ""
     error: str = ""
+    hint: str = ""  # the rule's, as it was sent
     dlq: str | None = None
 
     def __str__(self) -> str:

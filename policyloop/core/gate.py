@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from policyloop.core.breaker import Breakers
 from policyloop.core.budget import Meter, Spent
-from policyloop.core.call import Call, Json, Signature, Turn, capped
+from policyloop.core.call import Call, Json, Signature, Turn
 from policyloop.core.decision import Action, PendingCall
 from policyloop.core.fingerprint import digest, identifying
 from policyloop.core.judge import Judge, Match
@@ -15,6 +15,7 @@ from policyloop.policy.variables import ErrorFacts, ErrorKind, PastCall, ToolFac
 
 _ANY_INPUT = Signature()
 _MAX_TOOLS_NAMED = 30
+_MIN_DIAGNOSTIC_CHARS = 10_000  # a tool's small cap is for its results, and must not hide a violation
 _DOUBTED = "An identical call earlier may already have taken effect: its outcome is unknown."
 
 
@@ -205,10 +206,11 @@ class Gate:
         return digest(call.tool.name, identifying(input, rule))
 
     def _reject(self, call: Call, kind: ErrorKind, message: str, field: str = "", value: str = "") -> None:
-        scrub = self._judge.scrub
-        call.status = "invalid"
-        message = capped(scrub(message), max(call.policy.max_result_chars, 10_000))
-        call.error = ErrorFacts(kind, message=message, field=field, value=scrub(value))
+        message = self._judge.clean(message, max(call.policy.max_result_chars, _MIN_DIAGNOSTIC_CHARS))
+        call.status, call.error = (
+            "invalid",
+            ErrorFacts(kind, message=message, field=field, value=self._judge.scrub(value)),
+        )
 
 
 def _may_ask(call: Call) -> bool:

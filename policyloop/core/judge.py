@@ -17,6 +17,7 @@ Trace = Callable[[Rule | RetryClass, Bindings, bool | CelError], None]
 
 _STOPS = ("trip", "summarize")
 _MAX_ERROR_CHARS = 2000  # in a decision; the model's copy has the tool's own cap
+_LONGEST_SECRET = 16_000
 
 
 class Judge:
@@ -29,6 +30,13 @@ class Judge:
         self.trace: Trace | None = None
         self.run: Bindings = {"run": facts, "context": context, "params": policy.params}
         self._facts = facts
+
+    def clean(self, text: str, limit: int) -> str:
+        """Error text, fit for history. It is scrubbed before it is capped, or the cut could disguise a secret."""
+        if len(text) > 2 * (reach := limit + _LONGEST_SECRET):  # the middle will go, so it need not be read
+            head, tail = self.scrub(text[:reach])[:-_LONGEST_SECRET], self.scrub(text[-reach:])[_LONGEST_SECRET:]
+            return capped(head + tail, limit, missing=len(text) - len(head) - len(tail))
+        return text and capped(self.scrub(text), limit)
 
     def about(self, call: Call, **more: Any) -> Bindings:
         return {**self.run, "tool": call.tool, "call": call, **more}
@@ -78,9 +86,12 @@ class Judge:
         """Record what a rule decided, and add its hint to the result of `hinted`."""
         rule, why = match
         action = "feedback" if why and rule.on == "tool_call" else rule.action
-        self.decide(action, rule.id, why or rule.reason or f"The rule {rule.id} matched.", call, dlq=rule.dlq)
-        if rule.hint and hinted and not why and (hint := self.render(rule.hint, bindings, call)):
+        hint = self.render(rule.hint, bindings, call) if rule.hint and hinted and not why else ""
+        if hint and hinted:
             hinted.notes.append(hint)
+        self.decide(
+            action, rule.id, why or rule.reason or f"The rule {rule.id} matched.", call, hint=hint, dlq=rule.dlq
+        )
 
     def render(self, template: Template, bindings: Bindings, call: Call | None = None) -> str:
         try:
@@ -126,4 +137,4 @@ class Judge:
         return holds
 
     def _failure(self, error: CelError) -> str:
-        return f"The expression could not be evaluated: {capped(self.scrub(str(error)), _MAX_ERROR_CHARS)}"
+        return f"The expression could not be evaluated: {self.clean(str(error), _MAX_ERROR_CHARS)}"

@@ -15,10 +15,12 @@ An attempt changes nothing but its own call, so the decisions do not depend on w
 
 import re
 from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any
 
 from policyloop.core.breaker import Breakers
 from policyloop.core.budget import Meter
-from policyloop.core.call import Call, Content, Json, Scrub, Signature, Turn, capped, capped_content, text_of
+from policyloop.core.call import Call, Content, Json, Scrub, Signature, Turn, capped_content, text_of
 from policyloop.core.decision import FailedCall, PendingCall
 from policyloop.core.fault import Fault
 from policyloop.core.fingerprint import digest, value_at
@@ -52,15 +54,19 @@ class Referee:
         self.policy, self.run_id, self.meter, self.memory = policy, run_id, meter, memory
         self.judge = Judge(policy, meter.facts, context, scrub)
         self.failed_calls: list[FailedCall] = []
+        self.journal: list[Json] = []  # what replay needs, and the messages do not tell
         self.unsent_tokens = 0  # an estimate for the results that the model has not seen yet
-        self._loops = Loops()
+        self.loops = Loops()
         self._breakers = breakers
-        self.gate = Gate(self.judge, meter, memory, self._loops, breakers, tools)
+        self.gate = Gate(self.judge, meter, memory, self.loops, breakers, tools)
         self._now, self._began = now, now - meter.facts.seconds
 
     def tick(self, now: float) -> None:
         self._now = now
         self.meter.facts.seconds = now - self._began
+
+    def log(self, **entry: Any) -> None:
+        self.journal.append({"at": self.meter.facts.seconds, "charges": len(self.meter.ledger), **entry})
 
     def time_is_up(self) -> None:
         """A wait for all the time that was left has ended, perhaps a moment early by the clock."""
@@ -76,6 +82,7 @@ class Referee:
     def request_failed(self, fault: Fault, attempt: int) -> float | None:
         """The seconds to wait before the model is asked again, or None to give up."""
         error = self._error(fault, _MAX_MODEL_ERROR_CHARS)
+        self.log(error=_fields(error))
         spent = self.meter.overdrawn()
         bindings = {**self.judge.run, "tool": ToolFacts("", "read"), "call": CallFacts(attempt=attempt), "error": error}
         retry = None if spent else self.judge.backoff(self.policy.model.retry, bindings, self.run_id)
@@ -146,6 +153,7 @@ class Referee:
             call.novelty = digest(self.judge.value("fingerprint.result", program, bindings, call, call.content))
         elif policy.effect == "read":
             call.novelty = hash(call.content) if isinstance(call.content, str) else digest(call.content)
+        self.log(call=call.id, size=len(call.content))
 
     def raised(self, call: Call, fault: Fault) -> None:
         error = self._error(fault, call.policy.max_result_chars)
@@ -153,7 +161,8 @@ class Referee:
         if error.field and not error.value and (value := value_at(call.input, _steps(error.field))) is not None:
             error.value = self.judge.scrub(as_text(value))
         call.status, call.error = "failed", error
-        call.advice = fault.hint and capped(self.judge.scrub(fault.hint), call.policy.max_result_chars)
+        call.advice = self.judge.clean(fault.hint, call.policy.max_result_chars)
+        self.log(call=call.id, error=_fields(error), may_have_landed=fault.may_have_landed)
 
     def retry(self, call: Call) -> float | None:
         """The seconds to wait before the next attempt, or None if there is to be none."""
@@ -170,13 +179,15 @@ class Referee:
                 outage = error is not None and error.kind in ("timeout", "unavailable")
                 self._breakers.report(self.gate.breaker_key(call), outage, self._now)
             if error and call.status in ("invalid", "failed"):
+                if not call.attempt:
+                    self.log(call=call.id, rejected=_fields(error))
                 self._feed_back(call, error)
                 turn.write_unknown |= error.outcome_unknown
             if error and call.status != "skipped":
                 facts = (error.kind, error.message, call.attempt, error.outcome_unknown)
                 self.failed_calls.append(FailedCall(call.id, call.tool.name, call.input, *facts))
             self.memory.remember(call)
-            self._loops.note(call)
+            self.loops.note(call)
             call.settled = True
 
     def close_turn(self, turn: Turn) -> list[Json]:
@@ -185,7 +196,7 @@ class Referee:
         for call in calls:
             self.judge.decisions += call.decisions
             call.decisions = []
-        bindings = {**self.judge.run, "repeats": self._loops.count(calls)}
+        bindings = {**self.judge.run, "repeats": self.loops.count(calls)}
         if self._could_end("trip") and (match := self.judge.first_match(self.policy.turn_rules, bindings)):
             action = match[0].action
             if self._could_end(action) and (calls or action != "warn"):
@@ -220,7 +231,7 @@ class Referee:
 
     def _error(self, fault: Fault, limit: int) -> ErrorFacts:
         def clean(text: str) -> str:
-            return capped(self.judge.scrub(text), limit) if text else ""  # in this order, or a cut could hide a secret
+            return self.judge.clean(text, limit)
 
         return ErrorFacts(
             fault.kind,
@@ -233,6 +244,10 @@ class Referee:
             fault.transient,
             retry_after_seconds=fault.retry_after,
         )
+
+
+def _fields(error: ErrorFacts) -> Json:
+    return {each.name: getattr(error, each.name) for each in fields(error)}
 
 
 def _steps(path: str) -> list[str]:

@@ -15,6 +15,7 @@ NO_OUTPUT = "(no output)"
 # The blocks that a result may hold, by the key that tells one from a record that merely has a `type`.
 _RESULT_BLOCKS = {"image": "source", "document": "source", "search_result": "content", "tool_reference": "tool_name"}
 _NOT_JSON = ("timeout", "extra_headers", "extra_query", "extra_body")
+_REQUIRED = {"text": ("text",), "tool_use": ("id", "name")}
 _TEXT_KEYS = {"type", "text", "cache_control", "citations"}
 
 
@@ -36,6 +37,21 @@ def plain_request(keywords: Json) -> Json:
     given = {name: value for name, value in keywords.items() if type(value).__name__ not in ("Omit", "NotGiven")}
     as_given = {name: given.pop(name) for name in _NOT_JSON if name in given}
     return {**plain(given), **as_given}
+
+
+def checked_reply(reply: Any) -> Json:
+    """The reply with content that can be sent back, or else as one that broke off."""
+    reply = reply if isinstance(reply, dict) else {}
+    try:
+        content = plain(reply["content"])
+        for block in content:
+            if block["type"] == "tool_use":
+                block.setdefault("input", {})
+            if not all(isinstance(block[key], str) for key in _REQUIRED.get(block["type"], ())):
+                raise TypeError(block["type"])
+    except (KeyError, TypeError, ValueError, RecursionError):
+        return {**reply, "content": [], "stop_reason": None}
+    return {**reply, "content": content}
 
 
 def _as_sent(value: Any) -> Any:

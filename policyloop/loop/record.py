@@ -41,6 +41,7 @@ class Record:
         self._referee, self._conversation, self._request, self._tools = referee, conversation, request, tools
         self._herald, self._runtime = herald, runtime
         self._id = new_id()  # of the checkpoint and the letter alike, so that only one of them can ever be resumed
+        self._is_announced = False
         self._first_message = len(conversation.messages)
 
     async def before_request(self) -> None:
@@ -63,27 +64,32 @@ class Record:
                 self._referee.withdraw(call, rule, "the run could not be saved first")
 
     async def finish(self) -> Outcome:
-        if self.outcome is None:
-            ending = self._referee.judge.ending
-            assert ending is not None
-            letter = self._letter(ending)
-            is_stored = bool(letter["target"]) or ending.action == "ask"
-
-            def conclude() -> None:  # all in one job, so that a cancellation cannot come between the two
-                taken, problem = self.keeper.keep(letter if is_stored else None)
-                self.conclude(letter, letter["id"] if taken and letter["target"] else None, problem)
-
-            if is_stored or self.keeper.hold:
-                await self._runtime.blocking(conclude)
-            else:
-                conclude()
-        return await self.announce()
-
-    async def announce(self) -> Outcome:
+        """Store the run if it is to be stored, and announce its outcome. A second call does nothing more."""
+        try:
+            if self.outcome is None:
+                await self._keep()
+        finally:
+            if self.outcome and not self._is_announced:
+                self._is_announced = True
+                self._herald.emit(Finished(self.outcome))
+                await self._herald.flush()
         assert self.outcome is not None
-        self._herald.emit(Finished(self.outcome))
-        await self._herald.flush()
         return self.outcome
+
+    async def _keep(self) -> None:
+        ending = self._referee.judge.ending
+        assert ending is not None
+        letter = self._letter(ending)
+        is_stored = bool(letter["target"]) or ending.action == "ask"
+
+        def keep() -> None:  # all in one job, so that a cancellation cannot come between the two
+            taken, problem = self.keeper.keep(letter if is_stored else None)
+            self.conclude(letter, letter["id"] if taken and letter["target"] else None, problem)
+
+        if is_stored or self.keeper.hold:
+            await self._runtime.blocking(keep)
+        else:
+            keep()
 
     async def abandon(self, error: BaseException) -> None:
         """Store a run that an exception is about to leave."""
@@ -148,6 +154,8 @@ class Record:
         last_error = next((decision for decision in reversed(decisions) if decision.error), ending)
         running = next((call.tool.name for call in calls if call.status == "running"), "")
         last_call = referee.memory.history[-1].tool if referee.memory.history and "." not in ending.rule else ""
+        resumed = [*source["run"]["journal"], {"resumed": dict(referee.meter.grant)}] if source else []
+        journal = [*resumed, *referee.journal]
         return {
             "version": VERSION,
             "id": self._id,
@@ -171,7 +179,7 @@ class Record:
             "first_message": source["first_message"] if source else self._first_message,
             "pending": self.pending
             and {"content": self.pending[0], "calls": [dict(vars(each)) for each in self.pending[1]]},
-            "run": {**referee.meter.dump(), **memory, "told_to_stop": self.told_to_stop},
+            "run": {**referee.meter.dump(), **memory, "told_to_stop": self.told_to_stop, "journal": journal},
         }
 
     def _target(self, ending: Decision) -> str:

@@ -27,6 +27,7 @@ class Workers:
         self._idle: dict[_Inbox, None] = {}  # last in, first out, so that spare threads stay idle and end
         self._lock = threading.Lock()
         self._loop: asyncio.AbstractEventLoop | None = None
+        self._loop_thread: threading.Thread | None = None
         self._pulse: threading.Event | None = None
 
     def submit(self, job: Callable[[], Any]) -> Future[Ended]:

@@ -1,0 +1,94 @@
+"""`policyloop run`: one task, with Claude."""
+
+import json
+import sys
+from contextlib import ExitStack
+from typing import Any
+
+import click
+
+from policyloop.cli.common import Problem, echo, echo_json, load_tools, output_format, printable
+from policyloop.cli.live import MODEL, View, claude, setup_mistakes
+from policyloop.engine import Engine
+from policyloop.loop.outcome import Outcome
+from policyloop.policy import Policy
+
+
+@click.command("run")
+@click.argument("prompt")
+@click.option("--policy", default="builtin:default", show_default=True, help="A policy file, or builtin:NAME.")
+@click.option(
+    "--tools", "tool_files", multiple=True, metavar="FILE.py", help="Its TOOLS list, or its public functions."
+)
+@click.option("--mcp", "servers", multiple=True, metavar="SERVER", help="An MCP server's URL or command line.")
+@click.option("--context", "pairs", multiple=True, metavar="KEY=VALUE", help="A value for the policy's [context].")
+@click.option("--model", default=MODEL, show_default=True)
+@click.option("--max-tokens", type=click.IntRange(min=1), default=8192, show_default=True)
+@click.option("--system", help="The system prompt.")
+@click.option("--stream", is_flag=True, help="Show the model's text as it comes.")
+@output_format()
+def command(
+    prompt: str,
+    policy: str,
+    tool_files: tuple[str, ...],
+    servers: tuple[str, ...],
+    pairs: tuple[str, ...],
+    system: str | None,
+    output_format: str,
+    **request: Any,
+) -> None:
+    """Run PROMPT with Claude. Turns and decisions go to stderr as they happen, and the answer to stdout."""
+    if not prompt.strip():
+        raise Problem("the prompt is empty")
+    client = claude()
+    with setup_mistakes(), Engine.from_file(policy) as engine, ExitStack() as stack:
+        tools = [tool for path in tool_files for tool in load_tools(path)]
+        for server in servers:
+            from policyloop.integrations.mcp import mcp_tools
+
+            tools += stack.enter_context(mcp_tools(server))
+        host: dict[str, Any] = {"tools": tools, "on_event": View(err=True)}
+        request |= {"system": system} if system else {}
+        messages = [{"role": "user", "content": prompt}]
+        outcome = engine.run(client, messages=messages, context=_context(pairs, engine.policy), **host, **request)
+        while outcome.pending and sys.stdin.isatty():
+            outcome = engine.resume(client, outcome.state, approvals=_approvals(outcome), **host)
+    if output_format == "json":
+        echo_json(_as_json(outcome))
+    elif outcome.text is not None:
+        echo(outcome.text)
+    elif outcome.pending:
+        echo(f"A call needs approval, and there is no terminal to ask. The run is {outcome.state['id']}.", err=True)
+    sys.exit(0 if outcome.status == "completed" else 1)
+
+
+def _context(pairs: tuple[str, ...], policy: Policy) -> dict[str, Any]:
+    context: dict[str, Any] = {}
+    for pair in pairs:
+        key, equals, text = pair.partition("=")
+        if not equals:
+            raise Problem(f"--context takes KEY=VALUE, not {pair}")
+        kind = policy.context[key].type if key in policy.context else "string"
+        try:
+            context[key] = text if kind == "string" else json.loads(text.lower() if kind == "bool" else text)
+        except ValueError:
+            raise Problem(f"--context {key} must be of type {kind}, written as JSON, not {text}") from None
+    return context
+
+
+def _approvals(outcome: Outcome) -> dict[str, bool]:
+    return {
+        call.id: click.confirm(printable(f"{call.reason}\nRun {call.tool} {json.dumps(call.input)}?"), err=True)
+        for call in outcome.pending
+    }
+
+
+def _as_json(outcome: Outcome) -> dict[str, Any]:
+    fields = ("status", "text", "rule", "reason", "run_id", "turns", "dead_letter_id", "dead_letter_error", "messages")
+    usage = {name: value for name, value in vars(outcome.usage).items() if name[0] != "_"}
+    return {
+        **{name: getattr(outcome, name) for name in fields},
+        "usage": {**usage, "cost_usd": outcome.usage.cost_usd},
+        "decisions": [vars(decision) for decision in outcome.decisions],
+        "pending": [vars(call) for call in outcome.pending],
+    }
