@@ -11,6 +11,7 @@ from policyloop.core.fingerprint import digest, identifying
 from policyloop.core.judge import Judge, Match
 from policyloop.core.memory import Loops, Memory
 from policyloop.core.violation import as_json, nearest
+from policyloop.policy import ToolPolicy
 from policyloop.policy.variables import ErrorFacts, ErrorKind, PastCall, ToolFacts
 
 _ANY_INPUT = Signature()
@@ -42,12 +43,17 @@ class Gate:
         self.tools = tools
         self._judge, self._meter, self._memory, self._loops, self._breakers = judge, meter, memory, loops, breakers
 
+    def policy_of(self, tool: str) -> ToolPolicy:
+        policy = self._judge.policy
+        trusted = self.tools if policy.mcp.trust_annotations else None
+        return policy.tool(tool, trusted.get(tool, _ANY_INPUT).effect if trusted else None)
+
     def read(self, block: Json, cut_off: bool = False) -> Call:
         """A `tool_use` block as a call, already answered if it is invalid."""
         name, given = block["name"], block.get("input")
         signature = _ANY_INPUT if self.tools is None else self.tools.get(name)
-        schema, defaults, effect = signature or _ANY_INPUT
-        policy = self._judge.policy.tool(name, effect if self._judge.policy.mcp.trust_annotations else None)
+        schema, defaults, _ = signature or _ANY_INPUT
+        policy = self.policy_of(name)
         given, violations = schema.check(given) if schema and not cut_off else (given, [])
         input = given if isinstance(given, dict) and not cut_off else {}
         call = Call(

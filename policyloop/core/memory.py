@@ -63,7 +63,7 @@ class Loops:
 
     def __init__(self) -> None:
         self.prior_failures: dict[str, int] = {}
-        self._seen: set[Hashable] = set()
+        self._seen: dict[Hashable, None] = {}
         self._failures: dict[str, int] = {}
         self._successes: dict[str, int] = {}
 
@@ -73,12 +73,16 @@ class Loops:
         elif call.status != "skipped":
             _bump(self.prior_failures, call.fingerprint)
 
+    def forget(self, keep: int) -> None:
+        for counts in (self.prior_failures, self._seen, self._failures, self._successes):
+            keep_last(counts, keep)
+
     def count(self, calls: list[Call]) -> Repeats:
         known = len(self._seen)
         failed, succeeded = set(), set()
         for call in calls:
             if call.status == "ok":
-                self._seen.add((call.fingerprint, call.novelty))
+                self._seen[call.fingerprint, call.novelty] = None
                 if not call.policy.polling:
                     succeeded.add(call.fingerprint)
             elif call.status != "skipped":
@@ -90,6 +94,11 @@ class Loops:
             max([_bump(self._failures, each) for each in failed], default=0),
             max([_bump(self._successes, each) for each in succeeded], default=0),
         )
+
+
+def keep_last(table: dict[Any, Any], keep: int) -> None:
+    for key in list(table)[:-keep]:
+        del table[key]
 
 
 def _bump(counts: dict[str, int], key: str) -> int:

@@ -21,12 +21,13 @@ from typing import Any
 from policyloop.core.breaker import Breakers
 from policyloop.core.budget import Meter
 from policyloop.core.call import Call, Content, Json, Scrub, Signature, Turn, capped_content, text_of
+from policyloop.core.conversation import of_type
 from policyloop.core.decision import FailedCall, PendingCall
 from policyloop.core.fault import Fault
 from policyloop.core.fingerprint import digest, value_at
 from policyloop.core.gate import Gate
 from policyloop.core.judge import Judge
-from policyloop.core.memory import Loops, Memory
+from policyloop.core.memory import Loops, Memory, keep_last
 from policyloop.core.violation import as_text
 from policyloop.policy import Policy, RetryClass
 from policyloop.policy.variables import CallFacts, ErrorFacts, ResultFacts, ToolFacts
@@ -144,7 +145,7 @@ class Referee:
     def returned(self, call: Call, content: Content) -> None:
         policy = call.policy
         if policy.failed_when or policy.fingerprint.result:
-            bindings = self.judge.about(call, result=ResultFacts(text_of(content)))
+            bindings = self.judge.about(call, result=_result(content))
             if policy.failed_when and self.judge.value("failed_when", policy.failed_when, bindings, call, False):
                 self.raised(call, Fault(message=text_of(content)))
                 return
@@ -206,6 +207,19 @@ class Referee:
         self.check_budget()
         return results
 
+    def forget(self, keep: int) -> None:
+        """Keep only the latest of all that grows with each call, for a run with no end in sight."""
+        memory = self.memory
+        reads: list[int] = []
+        others: list[int] = []  # counted apart, so that reads cannot push a write out of `run.history`
+        for index, past in enumerate(memory.history):
+            (reads if self.gate.policy_of(past.tool).effect == "read" else others).append(index)
+        memory.history[:] = [memory.history[index] for index in sorted(reads[-keep:] + others[-keep:])]
+        for log in (memory.unknown_writes, self.judge.decisions, self.failed_calls, self.journal):
+            del log[:-keep]
+        keep_last(memory.writes_done, keep)
+        self.loops.forget(keep)
+
     def _could_end(self, action: str) -> bool:
         """Whether an action still counts: once the run is ending, only a trip can overrule a summary."""
         ending = self.judge.ending
@@ -244,6 +258,11 @@ class Referee:
             fault.transient,
             retry_after_seconds=fault.retry_after,
         )
+
+
+def _result(content: Content) -> ResultFacts:
+    texts = [block["text"] for block in of_type("text", content)]
+    return ResultFacts(text_of(content), texts[-1] if len(texts) > 1 else "")
 
 
 def _fields(error: ErrorFacts) -> Json:

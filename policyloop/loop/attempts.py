@@ -51,14 +51,19 @@ class Executor:
     before_write: Callable[[Call], Awaitable[None]]
 
     async def run(self, batch: list[Call], turn: Turn) -> None:
+        await self.attempt(self.admit(batch, turn))
+        self.referee.settle(batch, turn)
+        await self.herald.flush()
+
+    def admit(self, batch: list[Call], turn: Turn) -> list[Call]:
         self._tick()
-        admitted = self.referee.admit(batch, turn)
+        return self.referee.admit(batch, turn)
+
+    async def attempt(self, admitted: list[Call]) -> None:
         if len(admitted) == 1:
             await self._attempts(admitted[0])
         elif admitted:
             await self.runtime.together([self._attempts(call) for call in admitted])
-        self.referee.settle(batch, turn)
-        await self.herald.flush()
 
     async def _attempts(self, call: Call) -> None:
         if call.tool.effect != "read":

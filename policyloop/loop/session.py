@@ -107,7 +107,7 @@ class Session:
         self.judge = referee.judge
         self.herald = Herald(host.on_event, runtime, run_id, scrubber)
         self.judge.listener = self.herald.decided
-        self.conversation = Conversation(messages, lambda name: policy.tool(name).effect)
+        self.conversation = Conversation(messages, lambda name: referee.gate.policy_of(name).effect)
         for use in self.conversation.doubtful_writes():
             memory.doubt(use["name"], referee.gate.read(use).input)
         self.record = Record(

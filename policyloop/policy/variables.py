@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cached_property
@@ -82,14 +83,15 @@ class ErrorFacts(cel.Struct):
 @dataclass
 class ResultFacts(cel.Struct):
     text: Annotated[str, "The result's text, before it is capped."] = ""
+    last_block: str = ""  # MCP results are often prose, and then the structured content
 
     @cached_property
     def json(self) -> Annotated[Any, "The text read as a JSON object or array; `{}` for anything else."]:
-        try:
-            value = json.loads(self.text)
-        except (ValueError, RecursionError):
-            return {}
-        return value if isinstance(value, dict | list) else {}
+        for text in (self.text, self.last_block):
+            with suppress(ValueError, RecursionError):
+                if isinstance(value := json.loads(text), dict | list):
+                    return value
+        return {}
 
 
 @dataclass(slots=True)
