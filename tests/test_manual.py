@@ -1,0 +1,71 @@
+"""The manual's examples run, its policies lint clean, and its links lead somewhere."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from policyloop.cli import main
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+FENCE = re.compile(r"^```([^\n]*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+
+# Pages may show a real client. Here it is a scripted one, and the page's first policy is `policy.toml`.
+PRELUDE = """
+import anthropic as _anthropic, httpx2 as _httpx2
+from policyloop.testing import ScriptedModel as _Scripted
+_real, _transport = _anthropic.Anthropic, _httpx2.MockTransport(_Scripted(lambda request: "Done.").handler)
+_anthropic.Anthropic = lambda **given: _real(
+    **{"api_key": "scripted", "http_client": _httpx2.Client(transport=_transport), **given}
+)
+"""
+
+
+def blocks(page, language):
+    return [body for tag, body in FENCE.findall(page.read_text(encoding="utf-8")) if tag == language]
+
+
+def pages_with(language):
+    return pytest.mark.parametrize(
+        "page", [page for page in PAGES if blocks(page, language)], ids=lambda page: page.name
+    )
+
+
+@pages_with("python")
+def test_examples_run(page, tmp_path):
+    (tmp_path / "policy.toml").write_text([*blocks(page, "toml"), "version = 1"][0], encoding="utf-8")
+    (tmp_path / "page.py").write_text("\n".join([PRELUDE, *blocks(page, "python")]), encoding="utf-8")
+    done = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+
+
+@pages_with("toml")
+def test_policies_lint_clean(page, tmp_path):
+    for number, text in enumerate(blocks(page, "toml")):
+        (tmp_path / f"policy{number}.toml").write_text(text, encoding="utf-8")
+    result = CliRunner().invoke(main, ["lint", "--strict", str(tmp_path)])
+    assert result.exit_code == 0, result.output
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(
+        r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", FENCE.sub("", page.read_text(encoding="utf-8"))
+    ):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], (
+                path,
+                anchor,
+            )
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text(encoding="utf-8")
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []

@@ -1,0 +1,67 @@
+"""The package as users get it."""
+
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import policyloop
+
+ROOT = Path(__file__).parents[1]
+
+
+def python(*arguments, **options):
+    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, timeout=600, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_the_public_names():
+    assert policyloop.__all__ == [
+        "AlreadyResumed",
+        "AsyncGuard",
+        "CallContext",
+        "Decision",
+        "Engine",
+        "Guard",
+        "Outcome",
+        "PolicyError",
+        "RunFailed",
+        "Step",
+        "StoreError",
+        "Tool",
+        "ToolError",
+        "events",
+    ]
+    assert all(getattr(policyloop, name) for name in policyloop.__all__)
+    assert {name for name in vars(policyloop.Engine) if name[0] != "_"} == {
+        *("from_file", "from_toml", "policy", "reload_error", "close"),
+        *("run", "arun", "resume", "aresume", "guard", "aguard"),
+    }
+
+
+def test_an_engine_loads_neither_the_sdk_nor_an_extra():
+    loaded = python("-c", "import sys, policyloop; policyloop.Engine(); print(*sys.modules)").split()
+    heavy = {
+        "anthropic",
+        "genai_prices",
+        "psycopg",
+        "pika",
+        "boto3",
+        "mcp",
+        "pydantic_ai",
+        "langchain",
+        "opentelemetry",
+    }
+    assert heavy.isdisjoint(loaded)
+
+
+def test_a_wheel_runs_the_demo_outside_the_checkout(tmp_path):
+    python("-m", "hatchling", "build", "--target", "wheel", "--directory", tmp_path, cwd=ROOT)
+    [wheel] = tmp_path.glob("*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        assert "policyloop/py.typed" in archive.namelist()
+        archive.extractall(tmp_path / "site")
+    output = python("-m", "policyloop", "demo", cwd=tmp_path / "site")
+    assert str(tmp_path / "site" / "policyloop") in output
+    assert "dead letter" in output
