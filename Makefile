@@ -18,6 +18,7 @@ lint: dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/policyloop lint --strict policies policyloop/policy/builtin
+	$(BIN)/policyloop test --coverage 100 policies policyloop/policy/builtin
 
 dev: $(VENV)/.dev-installed
 

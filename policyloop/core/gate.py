@@ -41,6 +41,7 @@ class Gate:
     ) -> None:
         """With no `tools`, every name and input passes."""
         self.tools = tools
+        self._twins: dict[int, tuple[Json, str]] = {}
         self._judge, self._meter, self._memory, self._loops, self._breakers = judge, meter, memory, loops, breakers
 
     def policy_of(self, tool: str) -> ToolPolicy:
@@ -180,11 +181,18 @@ class Gate:
                 self.note(call, "outcome-unknown")
 
     def _is_doubted(self, call: Call) -> bool:
-        if not self._memory.unknown_writes or call.tool.effect != "write":
+        if not (writes := list(self._memory.unknown_writes)) or call.tool.effect != "write":
             return False
-        earlier = [write["input"] for write in self._memory.unknown_writes if write["tool"] == call.tool.name]
-        twins = (self.read({"id": call.id, "name": call.tool.name, "input": input}) for input in earlier)
-        return any(twin.fingerprint == call.fingerprint or twin.input == call.input for twin in twins)
+        name, known = call.tool.name, self._twins
+        self._twins = {id(write): known.get(id(write)) or (write, self._twin(write)) for write in writes}
+        return any(
+            write["tool"] == name and (fingerprint == call.fingerprint or write["input"] == call.input)
+            for write, fingerprint in self._twins.values()
+        )
+
+    def _twin(self, write: Json) -> str:
+        """An earlier write's fingerprint, under this policy and these tools."""
+        return self.read({"id": "", "name": write["tool"], "input": write["input"]}).fingerprint
 
     def _has_key(self, call: Call) -> bool:
         if program := call.policy.idempotency_key:

@@ -83,7 +83,7 @@ class Referee:
     def request_failed(self, fault: Fault, attempt: int) -> float | None:
         """The seconds to wait before the model is asked again, or None to give up."""
         error = self._error(fault, _MAX_MODEL_ERROR_CHARS)
-        self.log(error=_fields(error))
+        self.log(error=_fields(error), summary=self.judge.ending is not None)
         spent = self.meter.overdrawn()
         bindings = {**self.judge.run, "tool": ToolFacts("", "read"), "call": CallFacts(attempt=attempt), "error": error}
         retry = None if spent else self.judge.backoff(self.policy.model.retry, bindings, self.run_id)

@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextvars import ContextVar, copy_context
-from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +12,7 @@ from policyloop.core.classify import classify
 from policyloop.core.referee import Referee
 from policyloop.loop.events import AttemptEnded, AttemptStarted, Herald
 from policyloop.loop.functions import CallContext
-from policyloop.loop.plain import result_content
+from policyloop.loop.plain import copied, result_content
 from policyloop.loop.runtime import Runtime
 from policyloop.loop.tools import Tool
 from policyloop.loop.workers import Slots
@@ -91,7 +90,7 @@ class Executor:
         if not referee.may_begin(call):
             return None
         if self.herald.listener:
-            self.herald.emit(AttemptStarted(call.turn, tool.name, call.id, call.attempt + 1, deepcopy(call.input)))
+            self.herald.emit(AttemptStarted(call.turn, tool.name, call.id, call.attempt + 1, copied(call.input)))
             await self.herald.flush()
         referee.begin(call)
         timeout = min(math.inf if call.policy.inline else call.policy.timeout, referee.meter.time_left())
@@ -100,7 +99,7 @@ class Executor:
         context.run(PARENT.set, parent)
         if self.herald.watch:
             self.herald.watch.attempt(call, context)
-        given, facts = deepcopy(call.given), self._context(call, timeout) if tool.wants_context else None
+        given, facts = copied(call.given), self._context(call, timeout) if tool.wants_context else None
         here = tool.is_async or call.policy.inline
         value, error = await self.runtime.call(lambda: tool.invoke(given, facts), context, timeout, here=here)
         parent.is_over = not isinstance(error, TimeoutError)
@@ -118,7 +117,7 @@ class Executor:
 
     def _context(self, call: Call, timeout: float) -> CallContext:
         key = call.idempotency_key or self.referee.memory.idempotency_key(call)
-        context = deepcopy(self.referee.judge.run["context"])
+        context = copied(self.referee.judge.run["context"])
         return CallContext(
             key, time.monotonic() + timeout, context, self.deps, self.referee.run_id, call.id, call.attempt
         )

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import marshal
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,12 @@ _TEXT_KEYS = {"type", "text", "cache_control", "citations"}
 def plain(value: Any) -> Any:
     """A deep copy, with SDK objects as the SDK would send them."""
     return json.loads(sendable(_encode(value)))
+
+
+def copied(value: Json) -> Json:
+    """A deep copy of what is plain already, several times faster than `copy.deepcopy`."""
+    copy: Json = marshal.loads(marshal.dumps(value))
+    return copy
 
 
 def plain_messages(messages: Iterable[Any]) -> list[Json]:

@@ -164,7 +164,13 @@ class Session:
             await self.request_failed(Fault("unavailable", code=reason or "", message=message, transient=True))
             return
         self._failed_requests, self.has_acted = 0, True
-        self.referee.log(reply=reason, context_tokens=self.referee.meter.facts.context_tokens)
+        self.referee.log(
+            reply=reason,
+            context_tokens=self.referee.meter.facts.context_tokens,
+            message=len(self.conversation.messages),
+            history=len(self.referee.memory.history),
+            summary=self.wants_summary,
+        )
         is_cut = reason in ("max_tokens", "model_context_window_exceeded")
         content = self.conversation.acceptable(reply["content"], is_cut)
         text = text_of(reply["content"], "")  # with the spaces between citations, which history cannot keep

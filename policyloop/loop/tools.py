@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from policyloop.core.call import Json, Signature
 from policyloop.core.schema import InputSchema, strict_problems
@@ -81,6 +81,15 @@ def _compiled(text: str) -> tuple[Json, InputSchema, Json]:
     return sent if "type" in sent else {"type": "object", **sent}, checker, defaults
 
 
+class _SdkTool(NamedTuple):
+    """A method and not a closure, so that its signature is read only once."""
+
+    tool: Any
+
+    def call(self, /, **input: Any) -> Any:
+        return self.tool.call(input)
+
+
 def _is_sdk_tool(value: object) -> bool:
     return hasattr(value, "to_dict") and hasattr(value, "call") and not inspect.isclass(value)
 
@@ -90,11 +99,7 @@ def as_tool(value: Any) -> Tool | Json:
     if isinstance(value, Tool):
         return value
     if _is_sdk_tool(value):
-
-        def call(**input: Any) -> Any:
-            return value.call(input)
-
-        tool = Tool(call, **{"input_schema": None, **value.to_dict()})
+        tool = Tool(_SdkTool(value).call, **value.to_dict())
         tool.is_async = inspect.iscoroutinefunction(value.call)
         return tool
     if isinstance(value, Mapping):
