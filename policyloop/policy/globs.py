@@ -12,7 +12,13 @@ def is_glob(pattern: str) -> bool:
     return "*" in pattern or "?" in pattern or "[" in pattern
 
 
+def api_name(name: str) -> str:
+    """The API allows no dot or slash in a name, so MCP's `orders.get` is `orders_get` everywhere."""
+    return name.replace(".", "_").replace("/", "_")
+
+
 def matches(pattern: str, name: str) -> bool:
+    pattern, name = api_name(pattern), api_name(name)
     return fnmatchcase(name, pattern) if is_glob(pattern) else name == pattern
 
 

@@ -146,6 +146,7 @@ class Policy:
     params: dict[str, Any]
     context: Mapping[str, ContextValue]
     budget: Budget
+    own_budget: frozenset[str]  # the [budget] keys that are not builtin:default's
     model: ModelPolicy
     recovery: Recovery
     mcp: Mcp

@@ -38,7 +38,7 @@ def compile_patterns(draft: Draft) -> Patterns:
     patterns: Patterns = {}
     for layer in draft.layers:
         for pattern in layer.settings("tools"):
-            override(patterns.setdefault(pattern, {}), _flattened(draft, layer, pattern))
+            override(patterns.setdefault(globs.api_name(pattern), {}), _flattened(draft, layer, pattern))
     _check_ties(draft, patterns)
     for pattern, settings in patterns.items():
         _check_breaker(draft, pattern, patterns)
@@ -68,7 +68,8 @@ def _check_breaker(draft: Draft, pattern: str, patterns: Patterns) -> None:
     if own := [setting for name, setting in patterns[pattern].items() if name.startswith("breaker.")]:
         covering = (settings for other, settings in patterns.items() if globs.covers(other, pattern))
         present = {name.removeprefix("breaker.") for settings in covering for name in settings}
-        draft.require(own[0].place.source.at("tools", pattern, "breaker"), present, "failures", "cooldown")
+        place = own[0].place
+        draft.require(place.source.at(*place.key[:-1]), present, "failures", "cooldown")
 
 
 def _check_ties(draft: Draft, patterns: Patterns) -> None:

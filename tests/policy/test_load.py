@@ -79,6 +79,17 @@ def test_the_most_specific_pattern_wins_field_by_field():
     assert tool.settings["on_unknown"].place.file == "builtin:default"
 
 
+def test_an_mcp_name_may_be_written_with_its_dots():
+    loaded = policy('tools."orders.get".effect = "read"\n' + rule("a") + 'tools = ["admin/*"]')
+    assert loaded.tool("orders_get").effect == "read"
+    assert [names(loaded.tool(name).call_rules) for name in ("admin_drop", "administer")] == [["a"], []]
+
+
+def test_the_budget_knows_which_limits_were_chosen():
+    assert policy().own_budget == set()
+    assert policy('extends = "builtin:strict"\nbudget.max_duration = "1h"').own_budget == {"max_turns", "max_duration"}
+
+
 def test_files_merge_left_to_right_with_each_ancestor_once(tmp_path):
     loaded = load(
         write(
