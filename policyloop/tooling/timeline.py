@@ -81,6 +81,8 @@ def _decision(made: dict[str, Any], deciding: bool) -> Entry:
         wait = made.get("wait")
         waited = f", waited {wait:.3g} s" if isinstance(wait, int | float) else ""
         text = f"{made.get('rule')}: attempt {made.get('attempt')} failed{waited}: {made.get('error') or ''}"
+    if made.get("hint"):
+        text += f"\nhint: {made['hint']}"
     return Entry("deciding" if deciding else "decision", str(made.get("action")), text)
 
 

@@ -112,7 +112,9 @@ def test_the_timeline_puts_decisions_where_they_were_made():
     letter = make_letter(first_message=3)
     letter["messages"][:0] = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello."}]
     letter["decisions"].append({"action": "retry", "rule": "overloaded", "turn": 2, "attempt": 1, "wait": 2})
+    letter["decisions"][1]["hint"] = "Try later."
     entries = timeline(letter)
+    assert entries[-2].text == "vendor-down: The vendor is down.\nhint: Try later."
     labels = ["user", "assistant", "user", "turn 1", "assistant", "call", "retry", "error", "trip", "retry"]
     assert [entry.label for entry in entries] == labels
     assert [entry.label for entry in entries if entry.kind == "deciding"] == ["trip"]

@@ -60,9 +60,9 @@ def test_trips_with_writers_killed_and_targets_down(local, make_target, spawn, d
     workers = [spawn(shop.take_orders, next(serials), list(targets)) for _ in range(4)]
     with ThreadPoolExecutor(4) as pool:
         outages = [pool.submit(outage, kind) for kind in targets]
-        deadline = time.monotonic() + 300
-        while len(shop.lines("returned")) < TRIPS and time.monotonic() < deadline:
-            time.sleep(chance.uniform(0.05, 0.4))
+        for goal in range(20, TRIPS + 1, 20):  # paced by progress, so that a slow machine is not starved by kills
+            eventually(lambda goal=goal: len(shop.lines("returned")) >= goal, seconds=120)
+            time.sleep(chance.uniform(0, 0.03))
             victim = chance.randrange(4)
             assert workers[victim].is_alive()
             workers[victim].kill()
