@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, with_config
 from typing_extensions import TypedDict
 
+from policyloop.cel.spelling import suggest
 from policyloop.core.call import Json
 from policyloop.core.decision import Status
 from policyloop.policy import Finding, Policy, PolicyError
-from policyloop.policy.findings import suggest
 from policyloop.policy.model import Event
 from policyloop.policy.shape import Count, Dollars, Name, Positive, Wait
 from policyloop.policy.source import Place
@@ -161,7 +161,7 @@ def case_findings(case: Json, place: Place, policy: Policy, shared: Json) -> Ite
         yield place.finding("missing-key", "is neither an event nor a run", "give it `on` or `turns`")
         return
     kind = f"a `{case['on']}` event" if "on" in case else "a scripted run"
-    misplaced = [
+    misplaced: list[tuple[str, ...]] = [
         (key,) for key in case.keys() - _KEYS.get(case.get("on", ""), {"turns"}) - {"name", "context", "expect"}
     ]
     misplaced += [("expect", key) for key in case.get("expect", {}).keys() & (_OF_RUNS if "on" in case else {"action"})]

@@ -96,7 +96,7 @@ class Rehearsal(ABC):
     ) -> None:
         self.runtime = VirtualRuntime()
         self.policy, self._context, self._tools, self._model, self._trace = policy, context, tools, model, trace
-        self._shared = Shared(cast(Store, _Nowhere()), self.runtime.clock)
+        self.shared = Shared(cast(Store, _Nowhere()), self.runtime.clock)
 
     @abstractmethod
     async def attempt(self, call: Call) -> None:
@@ -105,13 +105,13 @@ class Rehearsal(ABC):
     def before(self, batch: list[Call], turn: Turn) -> None:  # noqa: B027 - a hook
         """A batch is about to be admitted."""
 
-    def open(self, earlier: Letter | None = None) -> None:
+    def open(self, earlier: Letter | None = None, messages: Sequence[Json] = ()) -> None:
         """Begin a run, which remembers the calls of an `earlier` one."""
-        self._equip(Session(self._shared, self.policy, self.runtime, self._host(), [], earlier))
+        self._equip(Session(self.shared, self.policy, self.runtime, self._host(), list(messages), earlier))
 
     def resume(self, approvals: Mapping[str, bool] | None, grant: start.Grant | None = None) -> None:
         state = self.finish().state
-        resumed = start.resumed(self._shared, self.policy, self.runtime, self._host(), state, approvals, grant)
+        resumed = start.resumed(self.shared, self.policy, self.runtime, self._host(), state, approvals, grant)
         self._equip(resumed.session)
         self.runtime.play(cast(Step[None], resumed.begin()))
 

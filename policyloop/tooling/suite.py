@@ -67,7 +67,7 @@ class Suite:
         self._covered: set[tuple[str, str]] = set()
 
     def run(self, paths: Iterable[str], *, count_untested: bool) -> None:
-        """Each path is a test file, a policy or a folder. With `count_untested`, a policy with no tests is uncovered."""
+        """A path is a test file, a policy or a folder. `count_untested` counts the rules of policies with no tests."""
         paths = [str(BUILTINS.get(path, path)) for path in paths]
         jobs = [(self._run_file, str(file)) for file in dict.fromkeys(_test_files(paths))]
         for job, file in [*jobs, *((self._count, file) for file in find_policies(paths) if count_untested)]:

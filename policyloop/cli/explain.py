@@ -1,0 +1,146 @@
+"""`policyloop explain`."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import asdict
+from itertools import groupby
+from typing import Any, get_args
+
+import click
+import tomli_w
+
+from policyloop.cli.common import Problem, echo, echo_json, output_format
+from policyloop.cli.replay import ending, require_inputs
+from policyloop.cli.run import _context as parse_context
+from policyloop.core.call import Json
+from policyloop.core.decision import Decision
+from policyloop.policy import Policy, PolicyError
+from policyloop.policy.model import Event
+from policyloop.policy.source import Source
+from policyloop.tooling.case_file import CASE, case_findings
+from policyloop.tooling.cases import play
+from policyloop.tooling.explain import Tried, tool_report
+from policyloop.tooling.replay import Replayer
+from policyloop.tooling.replay_inputs import Unreadable, replay
+from policyloop.tooling.suite import load_with_places
+from policyloop.tooling.timeline import clip
+
+_COLOURS = {"matched": "green", "error": "red", "not judged": "yellow"}
+
+
+def _object(text: str) -> Json:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"it is not JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise ValueError("it must be a JSON object")
+    return value
+
+
+@click.command("explain")
+@click.argument("policy_path", metavar="POLICY")
+@click.argument("stored", required=False, metavar="[RUN]")
+@click.option("--tool", metavar="NAME", help="Alone: this tool's settings and rules. Otherwise, the event's tool.")
+@click.option("--on", type=click.Choice(get_args(Event), case_sensitive=False), help="The event, if not implied.")
+@click.option("--input", type=_object, metavar="JSON", help="The call's input.")
+@click.option("--error", type=_object, metavar="JSON", help='How it failed, such as {"status": 503}.')
+@click.option("--attempt", type=int, help="The attempt that failed.")
+@click.option("--prior-failures", type=int, help="How often the same call failed before.")
+@click.option("--repeats", type=_object, metavar="JSON", help='A turn\'s repeats, such as {"failures": 2}.')
+@click.option("--run", type=_object, metavar="JSON", help='The run so far, such as {"turn": 3, "cost_usd": 0.2}.')
+@click.option("--context", multiple=True, metavar="KEY=VALUE", help="A context value. May be repeated.")
+@click.option("--turn", type=click.IntRange(0), help="Of a stored run, only this turn.")
+@output_format()
+def command(
+    policy_path: str, stored: str | None, context: tuple[str, ...], turn: int | None, output_format: str, **options: Any
+) -> None:
+    """Show a tool's settings, or the rules that are tried for an event or a stored run.
+
+    RUN is a file that holds a letter or a history, or a letter's id.
+    """
+    event = {key: value for key, value in options.items() if value is not None}
+    if bool(stored) == bool(event) or (turn is not None and not stored):
+        raise Problem(
+            "give one of: --tool NAME; an event, such as --tool NAME --input JSON; a RUN, perhaps with --turn"
+        )
+    try:
+        policy, places = load_with_places(policy_path)
+    except PolicyError as error:
+        raise Problem(str(error)) from None
+    given, tried = parse_context(context, policy), Tried(places)
+    if stored:
+        runs = _runs(Replayer(policy, given, tried), stored, tried, turn)
+        if output_format == "json":
+            echo_json({"runs": [report for _, report in runs]})
+        for heading, report in runs:
+            echo(heading, bold=True)
+            _print_tried(report)
+    elif event.keys() == {"tool"}:
+        (echo_json if output_format == "json" else _print_tool)(tool_report(policy, places, event["tool"]))
+    else:
+        played = play(policy, _case(policy, {**event, "context": given}), None, trace=tried)
+        report = {**played.actual, "tried": tried.take(), "decisions": list(map(asdict, played.decisions))}
+        (echo_json if output_format == "json" else _print_tried)(report)
+
+
+def _case(policy: Policy, event: Json) -> Json:
+    """The options as a test's case, and checked as one."""
+    event.setdefault(
+        "on", "tool_error" if "error" in event else "tool_call" if event.keys() & {"tool", "input"} else "turn"
+    )
+    try:
+        # The input is left out, since it may hold a null, which TOML cannot.
+        source = Source(tomli_w.dumps({key: {} if key == "input" else value for key, value in event.items()}), "event")
+    except (TypeError, PolicyError) as error:
+        raise Problem(f"the event can hold no null outside --input, and nest only so deep: {error}") from None
+    case, findings = CASE.check(source)
+    if findings := findings or list(case_findings(case, source.at(), policy, {})):
+        raise Problem("\n".join(f"{finding.summary} ({finding.help})" for finding in findings))
+    return {**case, "input": event.get("input", {})}
+
+
+def _runs(replayer: Replayer, stored: str, tried: Tried, turn: int | None) -> Iterator[tuple[str, Json]]:
+    require_inputs([stored])
+    run = None
+    for run in replay([replayer], [stored]):
+        if isinstance(run, Unreadable):
+            raise Problem(f"{run.source}: {run.message}")
+        report = {"source": run.source, "id": run.id, **asdict(run.under[0]), "tried": tried.take()}
+        for key in ("tried", "decisions"):
+            report[key] = [each for each in report[key] if turn in (None, each["turn"])]
+        yield f"{run} {ending(run.under[0])}", report
+    if run is None:
+        raise Problem(f"there is no run in {stored}")
+
+
+def _print_tool(report: Json) -> None:
+    rows = [(f"{each['name']} = {json.dumps(each['value'], ensure_ascii=False)}", each) for each in report["settings"]]
+    width = min(48, max(len(text) for text, _ in rows))
+    echo(f"Settings of {report['tool']}", bold=True)
+    for text, each in rows:
+        echo(f"  {text:{width}}  {each['file']}:{each['line']}")
+    for event, rules in groupby(report["rules"], key=lambda each: each["on"]):
+        echo(f"On {event}, in this order", bold=True)
+        for each in rules:
+            echo(f"  {each['rule']} ({each['action']})  {each['file']}:{each['line']}\n      {each['when'].strip()}")
+
+
+def _print_tried(report: Json) -> None:
+    heading = None
+    for each in sorted([*report["tried"], *report["decisions"]], key=lambda each: each["turn"]):
+        if "result" not in each:
+            echo(f"=> {Decision(**each)}", bold=True)
+            continue
+        if heading != (heading := f"turn {each['turn']}, on {each['on']} {each['tool']} {each['call_id']}".strip()):
+            echo(heading)
+        text = f"  {each['result']:10}  {each['rule']} ({each['action']})  {each['file']}:{each['line']}"
+        echo(text, fg=_COLOURS.get(each["result"]))
+        for term, value in each["values"].items():
+            echo(f"      {' '.join(term.split())} is {clip(json.dumps(value, ensure_ascii=False), 200)}")
+    if report.get("action") == "continue":
+        echo("=> continue: no rule or limit steps in.", bold=True)
+    for text in report.get("feedback", ()):
+        echo("The model is told:\n  " + text.replace("\n", "\n  "))
+    if report.get("not_judged"):
+        echo(f"Not judged, since the record cannot tell: {', '.join(report['not_judged'])}.", fg="yellow")

@@ -1,0 +1,213 @@
+"""Plays recorded runs again under a policy, and says where it would have stepped in."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+from policyloop.core.breaker import Breakers
+from policyloop.core.call import Call, Json, Turn, text_of
+from policyloop.core.conversation import of_type
+from policyloop.core.decision import Decision
+from policyloop.core.fault import Fault
+from policyloop.core.judge import Trace
+from policyloop.core.usage import Charge
+from policyloop.loop.prices import Prices
+from policyloop.policy import Policy
+from policyloop.tooling.recording import Break, RecordedCall, Recording, Request
+from policyloop.tooling.rehearsal import Rehearsal
+from policyloop.tooling.unknowns import LIMITS, without
+
+_RECORD_ENDS = "replay.record_ends"
+_CUT = re.compile(r"\n\[\.\.\. \d+ characters cut \.\.\.\]\n")
+
+
+@dataclass
+class Replayed:
+    """One run. Its `status` is "unknown" if the record cannot tell how it would have ended."""
+
+    status: str
+    rule: str
+    reason: str
+    turn: int
+    recorded_turns: int
+    recorded_calls: int
+    turns_saved: int
+    decisions: list[Decision]
+    not_judged: list[str]
+
+    @property
+    def is_stopped(self) -> bool:
+        """By the policy, and not by the model or from outside."""
+        is_ours = self.rule == "model.request_failed" or not self.rule.startswith(("model.", "engine."))
+        return is_ours and self.status in ("summarized", "tripped")
+
+
+class Replayer:
+    def __init__(self, policy: Policy, context: Json | None = None, trace: Trace | None = None) -> None:
+        """`context` gives the values that a recording lacks."""
+        self.policy, self._context, self._trace = policy, context or {}, trace
+        self._not_judged: set[str] = set()
+        self._policies: dict[frozenset[str], Policy] = {}
+
+    def replay(self, recording: Recording) -> Iterator[Replayed]:
+        """Raises `PolicyError` if the recorded context is not of the policy's types."""
+        declared, given = self.policy.context, self._context | recording.context
+        context = {name: given[name] for name in declared if name in given}
+        model = str(recording.letter["request"].get("model", "")) if recording.letter else ""
+        unknown = recording.unknown.union(
+            (f"context.{name}" for name, each in declared.items() if each.default is None and name not in context),
+            () if self._can_price(recording.ledger, model) else ["run.cost_usd"],
+        )
+        if unknown not in self._policies:
+            self._policies[unknown] = without(self.policy, unknown, self._not_judged)
+        limits = {LIMITS[name] for name in LIMITS.keys() & unknown}
+        if (letter := recording.letter) and letter["run"]["turns_charged"] > letter["run"]["turn"]:
+            limits |= {"max_turns", "max_tool_calls"}  # runs that its tools started spent some of these
+        always = {f"budget.{name}" for name in limits if getattr(self.policy.budget, name) is not None}
+        if self.policy.mcp.trust_annotations:
+            always.add("mcp.trust_annotations")
+        player = _Player(self._policies[unknown], context, recording.tools, model, self._trace)
+        yield from player.play(recording, self._not_judged, always)
+
+    def _can_price(self, ledger: list[Charge], model: str) -> bool:
+        with suppress(LookupError):
+            for charge in (Charge(""), *ledger) if self.policy.uses_cost else ():
+                Prices(self.policy.prices, "anthropic", model)(charge)
+            return True
+        return False
+
+
+class _Untold(Exception):
+    """The policy asks for an attempt that was never made."""
+
+
+class _NeverOpen(Breakers):
+    """A breaker counts the calls of other runs too, so only the record can say when it was open."""
+
+    def report(self, key: str, outage: bool, now: float) -> None: ...
+
+
+class _Player(Rehearsal):
+    def play(self, recording: Recording, not_judged: set[str], always: set[str]) -> Iterator[Replayed]:
+        self._recording, self._not_judged, self._charged = recording, not_judged, 0
+        self.shared.breakers = _NeverOpen()
+        earlier, letter = recording.earlier, recording.letter
+        for steps in recording.runs:
+            not_judged.clear()
+            self.open(earlier, letter["messages"][: letter["first_message"]] if letter else [])
+            if letter:
+                self.referee.run_id = letter["run_id"]  # which seeds the waits between attempts
+            why = self._run(steps)
+            if not self.session.judge.ending:
+                self.session.judge.decide("truncate", _RECORD_ENDS, why)
+            outcome = self.finish()
+            earlier, is_known = outcome.state, outcome.rule != _RECORD_ENDS
+            turns = [step for step in steps if isinstance(step, Request) and step.stop_reason and not step.is_summary]
+            spent = outcome.turns + (outcome.status == "summarized")
+            yield Replayed(
+                outcome.status if is_known else "unknown",
+                outcome.rule if is_known else "",
+                outcome.reason,
+                outcome.turns,
+                len(turns),
+                sum(len(step.calls) for step in turns),
+                max(0, len(turns) - spent) if is_known else 0,
+                [decision for decision in outcome.decisions if decision.rule != _RECORD_ENDS],
+                sorted(always | not_judged),
+            )
+
+    def _run(self, steps: list[Request | Break]) -> str:
+        """Returns why the record does not tell how the run ends, in case it does not."""
+        why = ""
+        for step in steps:
+            judge = self.session.judge
+            if isinstance(step, Break):
+                if step.cause and not self.session.done:
+                    judge.decide("trip", step.cause["rule"], step.cause["reason"])
+                    why = ""
+                if step.grant is not None and judge.ending and judge.ending.action not in ("complete", "ask"):
+                    self.resume(None, step.grant)
+            elif why or (judge.ending and not step.is_summary):
+                break
+            elif step.is_summary == self.session.wants_summary:
+                try:
+                    self._request(step)
+                except _Untold as untold:
+                    why = str(untold)
+        return why or "The record ends before the run does."
+
+    def _request(self, request: Request) -> None:
+        self._calls = request.calls
+        self.runtime.reach(request.at)
+        if isinstance(request.outcome, Fault):
+            self._spend(request.charges)
+            self.runtime.play(self.session.request_failed(request.outcome))
+            return
+        reply = {"content": request.outcome, "stop_reason": request.stop_reason, **self._usage(request)}
+        self.runtime.play(self.session.step(reply))
+        if (pending := self.session.record.pending) and not request.is_pending:
+            calls = dict(zip((use["id"] for use in of_type("tool_use", pending[0])), request.calls, strict=True))
+            self.resume({call.id: not calls[call.id].declined for call in pending[1]}, request.grant)
+
+    def before(self, batch: list[Call], turn: Turn) -> None:
+        if batch[0] is turn.calls[0]:
+            self._by_id = {call.id: recorded for call, recorded in zip(turn.calls, self._calls, strict=True)}
+        for call in batch:
+            rejected = self._by_id[call.id].rejected
+            if rejected and not rejected.breaker_open:  # the tool's own schema can say more than the one that was sent
+                call.status, call.error = "invalid", rejected
+
+    async def attempt(self, call: Call) -> None:
+        recorded: RecordedCall = self._by_id[call.id]
+        policy = call.policy
+        if policy.breaker:
+            self._not_judged.add("tools.breaker")
+        if policy.settings["timeout"].place.file != self.policy.files[0]:
+            self._not_judged.add("tools.timeout")
+        if recorded.rejected and policy.breaker:
+            self.referee.meter.count_call(call.tool.name, -1)
+            call.attempt, call.status, call.error = 0, "failed", recorded.rejected
+            return
+        if call.attempt > len(recorded.attempts):
+            raise _Untold(f"The record has no result for attempt {call.attempt} of {call.tool.name}.")
+        attempt = recorded.attempts[call.attempt - 1]
+        if attempt.at:
+            await self.runtime.sleep(attempt.at - self.runtime.clock.now())
+            self.session.tick()
+            self._spend(attempt.charges)
+        outcome = attempt.outcome
+        if self._recording.letter and isinstance(outcome, Fault) and not (outcome.type or _CUT.search(outcome.message)):
+            outcome = outcome.message  # with no exception, it was a result that `failed_when` took for a failure
+        if isinstance(outcome, Fault):
+            self.referee.raised(call, outcome)
+            return
+        if policy.failed_when and _CUT.search(text_of(outcome)):
+            self._not_judged.add("tools.failed_when")
+        self.referee.returned(call, outcome)
+
+    def _usage(self, request: Request) -> Json:
+        """The fields of a reply that cost what the recorded one did."""
+        if request.charges <= self._charged:
+            return {}
+        charge = self._recording.ledger[self._charged]
+        self._charged += 1
+        self._spend(request.charges)
+        usage = {
+            "input_tokens": charge.input,
+            "output_tokens": charge.output,
+            "cache_read_input_tokens": charge.cache_read,
+            "cache_creation_input_tokens": charge.cache_write,
+            "cache_creation": {"ephemeral_1h_input_tokens": charge.cache_write_1h},
+            "server_tool_use": {"web_search_requests": charge.web_searches},
+            "speed": charge.speed,
+            "iterations": [{"input_tokens": request.context_tokens}],
+        }
+        return {"model": charge.model, "usage": usage}
+
+    def _spend(self, charges: int) -> None:
+        """Charges that no reply brings: compaction, a reply that broke off, a run that a tool started."""
+        for charge in self._recording.ledger[self._charged : charges]:
+            self.referee.meter.ledger.append(charge)
+            self.referee.meter.facts.total_tokens += charge.tokens
+        self._charged = max(self._charged, charges)

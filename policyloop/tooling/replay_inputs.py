@@ -1,0 +1,91 @@
+"""Replays files, folders and stored letters, one conversation at a time. A bad one is named, and the rest go on."""
+
+import io
+import json
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from policyloop.dlq import NoSuchLetter, Store, StoreError
+from policyloop.policy import load
+from policyloop.tooling.json_values import Values
+from policyloop.tooling.recording import Hints, read
+from policyloop.tooling.replay import Replayed, Replayer
+
+_SUFFIXES = (".json", ".jsonl", ".ndjson")
+
+
+class Run(NamedTuple):
+    """A recorded run, under each policy. `number` counts the runs of a chat from 1, and is 0 for a lone run."""
+
+    source: str
+    id: str
+    number: int
+    under: Sequence[Replayed]
+
+    def __str__(self) -> str:
+        return " ".join(filter(None, (f"{self.source}:", self.id, f"(run {self.number})" if self.number else "")))
+
+
+class Unreadable(NamedTuple):
+    source: str
+    message: str
+
+
+def is_input(name: str) -> bool:
+    return name == "-" or name.startswith("dl_") or os.path.lexists(name)
+
+
+def replay(
+    replayers: Sequence[Replayer], inputs: Iterable[str], where: Mapping[str, str] | None = None
+) -> Iterator[Run | Unreadable]:
+    """`where` keeps the records whose fields have these values."""
+    hints = Hints([load("builtin:default"), *(each.policy for each in replayers)])
+    for source, value in (found for name in inputs for found in _values(name)):
+        if isinstance(value, Exception):
+            yield Unreadable(source, str(value))
+        elif all(_has(value, key, wanted) for key, wanted in (where or {}).items()):
+            try:
+                recording = read(value, hints)
+                runs = zip(*(each.replay(recording) for each in replayers), strict=True)
+                for number, under in enumerate(runs, 1):
+                    yield Run(source, recording.id, number if len(recording.runs) > 1 else 0, under)
+            except ValueError as error:
+                yield Unreadable(source, "; ".join(str(error).splitlines()))
+            except (LookupError, TypeError, AttributeError) as error:  # a letter's inner parts are not checked
+                yield Unreadable(source, f"is damaged: {type(error).__name__}: {error}")
+
+
+def _has(value: Any, key: str, wanted: str) -> bool:
+    found = value.get(key) if isinstance(value, dict) else None
+    return found == wanted if isinstance(found, str) else json.dumps(found) == wanted.lower()
+
+
+def _values(name: str) -> Iterator[tuple[str, Any]]:
+    if Path(name).is_dir():
+        for parent, folders, files in os.walk(name):
+            folders[:] = sorted(folder for folder in folders if folder[0] != ".")
+            for file in sorted(file for file in files if file[0] != "." and file.lower().endswith(_SUFFIXES)):
+                yield from _values(str(Path(parent, file)))
+        return
+    try:
+        if name.startswith("dl_") and not os.path.lexists(name):
+            yield "store", _stored(name)
+            return
+        binary = sys.stdin.buffer if name == "-" else Path(name).open("rb")  # noqa: SIM115 - closed with its wrapper
+        with io.TextIOWrapper(binary, encoding="utf-8-sig", errors="surrogateescape") as stream:
+            yield from ((f"{name}:{line}", value) for line, value in Values(stream))
+    except OSError as error:
+        yield name, ValueError(f"cannot be read: {error.strerror}")
+    except (NoSuchLetter, StoreError) as error:
+        yield name, error
+
+
+def _stored(letter_id: str) -> Any:
+    with closing(Store()) as store:
+        if (path := getattr(store.database.driver, "path", None)) and not Path(path).exists():
+            raise StoreError(f"there is no such file, and no store at {path}")
+        return store.get(letter_id)

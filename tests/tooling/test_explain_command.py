@@ -1,0 +1,90 @@
+import json
+
+import pytest
+
+from policyloop import Tool
+from policyloop.testing import call
+from tests.support.runs import Driver, rule
+from tests.tooling.invoke import SUPPORT, as_json, policyloop, write
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_each_setting_has_the_file_and_line_that_it_came_from():
+    write("base.toml", 'version = 1\n[tools."get_*"]\neffect = "read"\ntimeout = "1s"')
+    write("p.toml", 'version = 1\nextends = "base.toml"\ntools.get_order.timeout = "5s"')
+    report = as_json("explain", "p.toml", "--tool", "get_order")
+    settings = {each["name"]: (each["value"], each["file"], each["line"]) for each in report["settings"]}
+    assert settings["effect"] == ("read", "base.toml", 3)
+    assert settings["timeout"] == ("5s", "p.toml", 3)
+    assert settings["retry"][:2] == (["transient", "rate_limited"], "builtin:default")
+    assert [each["rule"] for each in report["rules"]][:3] == [
+        "retry.transient",
+        "retry.rate_limited",
+        "repeated-failure",
+    ]
+    assert "base.toml:3" in policyloop("explain", "p.toml", "--tool", "get_order").output
+
+
+def test_an_event_shows_each_rule_once_with_its_values():
+    rules = rule("tool_call", "trip", "call.input.note != null", id="noted") + rule("tool_call", "ask", "run.turn > 2")
+    write("p.toml", f"version = 1\n{rules}")
+    assert policyloop("explain", "p.toml", "--tool", "pay", "--input", '{"note": null}').output.splitlines() == [
+        "turn 1, on tool_call pay call_1",
+        "  no match    noted (trip)  p.toml:2",
+        "      call.input.note != null is false",
+        "      call.input.note is null",
+        "  no match    it (ask)  p.toml:7",
+        "      run.turn > 2 is false",
+        "      run.turn is 1",
+        "=> continue: no rule or limit steps in.",
+    ]
+    assert as_json("explain", "p.toml", "--on", "tool_call", "--tool", "pay")["tried"][0]["result"] == "error"
+
+
+@pytest.mark.parametrize(
+    ("options", "decider"),
+    [
+        (["--tool", "lookup_order", "--error", '{"status": 503}'], "retry.transient"),
+        (["--tool", "lookup_order", "--error", '{"status": 503}', "--attempt", "4"], "engine.feedback"),
+        (["--run", '{"cost_usd": 0.2}'], "free-tier-cap"),
+        (["--run", '{"cost_usd": 0.2}', "--context", "tier=pro"], ""),
+        (["--repeats", '{"failures": 3}'], "repeated-failure"),
+    ],
+)
+def test_the_options_imply_the_event(options, decider):
+    assert as_json("explain", SUPPORT, *options)["rule"] == decider
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ([], "give one of"),
+        (["--input", "{}"], "has no `tool`"),
+        (["--tool", "a", "--input", "{"], "not JSON"),
+        (["--tool", "a", "--error", '{"staus": 1}'], "did you mean `status`?"),
+        (["--run", '{"turn": null}'], "no null"),
+        (["absent.json"], "does not exist"),
+    ],
+)
+def test_wrong_usage_names_its_cause(options, message):
+    result = policyloop("explain", SUPPORT, *options)
+    assert result.exit_code == 2
+    assert message in result.stderr
+
+
+def test_a_stored_run_shows_the_values_of_each_turn():
+    outcome = Driver()([call("pay")] * 9, [Tool(lambda: 1 / 0, "pay")])
+    [run] = as_json("explain", "builtin:default", outcome.dead_letter_id)["runs"]
+    tried = [each for each in run["tried"] if each["rule"] == "repeated-failure"]
+    seen = [(each["result"], each["values"]["repeats.failures"]) for each in tried]
+    assert seen == [("no match", 1), ("no match", 2), ("matched", 3)]
+
+    write("p.toml", "version = 1\n" + rule("tool_error", "trip", "error.status == 500"))
+    output = policyloop("explain", "p.toml", write("h.json", json.dumps(outcome.messages)), "--turn", "2").output
+    assert "not judged  it (trip)" in output
+    assert 'error.status is "(unknown)"' in output
+    assert "turn 1" not in output

@@ -1,0 +1,218 @@
+import io
+import json
+import random
+
+import pytest
+
+from policyloop import Tool
+from policyloop.testing import call
+from policyloop.tooling import json_values
+from tests.support.runs import Driver, rule
+from tests.tooling.invoke import SAVED, as_json, policyloop, write
+
+DEFAULT, STRICT = "builtin:default", "builtin:strict"
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def history(turns, *, failing=False):
+    """The same call, turn after turn, and then an answer."""
+    messages = [{"role": "user", "content": "Größe \u2028 日本"}]
+    for _ in range(turns):
+        result = {"type": "tool_result", "tool_use_id": "0", "content": "Ünchanged", "is_error": failing}
+        messages += [{"role": "assistant", "content": [call("pay", {"n": 1}, id="0")]}]
+        messages += [{"role": "user", "content": [result]}]
+    return [*messages, {"role": "assistant", "content": "Done."}]
+
+
+def lines(*values):
+    return "".join(json.dumps(value, ensure_ascii=False) + "\n" for value in values)
+
+
+def endings(policy, *arguments):
+    return [(run["rule"], run["turn"]) for run in as_json("replay", policy, *arguments)["runs"]]
+
+
+def under(policy, value, *options):
+    [run] = as_json("replay", write("p.toml", f"version = 1\n{policy}"), write("h.json", lines(value)), *options)[
+        "runs"
+    ]
+    return run
+
+
+LOOP, FINE = history(9, failing=True), history(1)
+BOTH = [("repeated-failure", 3), ("model.end_turn", 2)]
+
+
+def test_real_successful_runs_are_left_alone_by_default_and_not_by_strict(shared_data):
+    path = shared_data / "transcripts.jsonl"
+    default = as_json("replay", DEFAULT, str(path), "--where", "succeeded=true")["summary"]
+    assert (default["runs"], default["stopped"], default["unreadable"]) == (678, 0, 0)
+    stopped = {run["id"] for run in as_json("replay", STRICT, str(path))["runs"] if run["stopped"]}
+    records = map(json.loads, path.read_bytes().splitlines())
+    long = {each["id"] for each in records if sum(m["role"] == "assistant" for m in each["messages"]) > 4}
+    assert long
+    assert long <= stopped
+
+
+@pytest.mark.parametrize("save", SAVED.values(), ids=SAVED)
+@pytest.mark.parametrize(
+    "text",
+    [
+        lines(LOOP, FINE),
+        lines({"messages": LOOP}, {"messages": FINE}),
+        lines([LOOP, {"messages": FINE}]),
+        json.dumps([{"messages": LOOP}, FINE], indent=2),
+        json.dumps(LOOP, indent=2) + "\n\n" + json.dumps({"messages": FINE}, indent=2),
+    ],
+    ids=["lines", "lines of objects", "array", "indented array", "indented documents"],
+)
+def test_every_layout_gives_the_same_result_and_places(text, save):
+    clean = policyloop("replay", DEFAULT, write("runs.json", text)).output
+    assert policyloop("replay", DEFAULT, write("runs.json", save(text))).output == clean
+    assert endings(DEFAULT, "runs.json") == BOTH
+
+
+def test_the_report():
+    result = policyloop("replay", DEFAULT, "-", input=lines(FINE, {"id": "loop\x1b", "messages": LOOP}, FINE[:-1]))
+    assert result.output.splitlines() == [
+        r"-:2: loop\x1b summarized by repeated-failure in turn 3 of 10, 6 saved",
+        "Replayed 3 runs: 13 turns, 11 calls.",
+        "Stopped: 1. Turns saved: 6.",
+        "Outcome unknown, since the record ends first: 1.",
+        "Runs by decision:",
+        "        1  feedback engine.feedback",
+        "        1  summarize repeated-failure",
+        "        1  warn repeated-failure-hint",
+        "Not judged, since the record cannot tell (runs):",
+        "        3  budget.max_duration",
+    ]
+
+
+def test_against_shows_only_changes_and_check_fails_on_them():
+    path = write("runs.jsonl", lines(FINE, LOOP))
+    result = policyloop("replay", STRICT, path, "--against", DEFAULT)
+    assert result.exit_code == 0
+    assert result.output.startswith("runs.jsonl:2: tripped by failed-call-repeated in turn 2 of 10, 8 saved; was summ")
+    assert "  + turn 2: trip pay [failed-call-repeated]" in result.output
+    assert [run["was"]["rule"] for run in as_json("replay", STRICT, path, "--against", DEFAULT)["runs"]] == [BOTH[0][0]]
+    checks = [("--against", DEFAULT), ("--against", STRICT), ()]
+    assert [policyloop("replay", STRICT, path, "--check", *more).exit_code for more in checks] == [1, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [
+        (lines(FINE).encode()[:50], "is not valid JSON"),
+        (b'{"messages": [', "is not valid JSON"),
+        (b"hello", "is not valid JSON"),
+        (b'[{"role": "user", "content": "caf\xe9"}]', "is not UTF-8"),
+        (b"[" * 300 + b"]" * 300, "limit of 200 levels"),
+        (b"[" * 200_000, "limit of 200 levels"),
+        (b"7", "neither a letter nor a history"),
+        (b'[{"role": "tool", "content": "ok"}]', "messages[0] needs a `role`"),
+        (b'[{"role": "assistant", "content": [{"type": "tool_use"}]}]', "messages[0].content"),
+        (b'[{"role": "user", "content": "Hello."}]', "no reply"),
+        (b'{"version": 9, "first_id": "dl_1"}', "upgrade policyloop"),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_a_bad_line_is_named_and_the_rest_go_on(bad, message):
+    path = write("runs.jsonl", lines(LOOP).encode() + b"\n" + bad + b"\n" + lines(FINE).encode())
+    result = policyloop("replay", DEFAULT, path)
+    assert result.exit_code == 1
+    [complaint] = result.stderr.splitlines()
+    assert complaint.startswith("runs.jsonl:3: ")
+    assert message in complaint
+    assert endings(DEFAULT, path) == BOTH
+
+
+def test_files_that_are_cut_short_empty_or_not_utf8_fail():
+    for content, message in (f"[{json.dumps(FINE)}", "ends before"), ("", "no run"), ("[]".encode("utf-16"), "UTF-8"):
+        result = policyloop("replay", DEFAULT, write("runs.json", content))
+        assert result.exit_code == 1
+        assert message in result.stderr
+
+
+def test_an_oversized_conversation_is_refused_with_the_limit(monkeypatch):
+    monkeypatch.setattr(json_values, "MAX_CHARS", 2**20)
+    path = write("runs.jsonl", lines(LOOP, {"messages": "x" * 2**21}, FINE))
+    assert "runs.jsonl:2: is larger than the limit of 1 MiB" in policyloop("replay", DEFAULT, path).stderr
+    assert endings(DEFAULT, path) == BOTH
+
+
+def test_values_and_their_lines_do_not_depend_on_where_a_read_ends(monkeypatch):
+    rng = random.Random(1)
+    for size in range(1, 60):
+        monkeypatch.setattr(json_values, "_CHUNK", size)
+        values = [{"n": rng.random(), "text": '"\\é' * rng.randrange(9), "yes": True} for _ in range(4)]
+        for text, first, step in (lines(*values), 1, 1), (json.dumps(values, indent=4), 2, 5):
+            assert list(json_values.Values(io.StringIO(text))) == [(first + n * step, v) for n, v in enumerate(values)]
+        spoilt = json.dumps(values, indent=4).replace("true", "oops", 1)
+        assert [value for _, value in json_values.Values(io.StringIO(spoilt))][1:] == values[1:]
+
+
+def test_a_chats_next_run_has_a_fresh_budget_and_the_same_memory():
+    policy = write("p.toml", "version = 1\nbudget.max_turns = 3\n" + rule("turn", "trip", "size(run.history) == 5"))
+    assert endings(policy, write("chat.json", lines(history(2) * 3))) == [("model.end_turn", 3)] * 2 + [("it", 1)]
+
+
+@pytest.mark.parametrize(
+    ("on", "when", "status", "is_judged"),
+    [
+        ("turn", "run.cost_usd < 1.0", "completed", False),
+        ("turn", "run.elapsed < duration('1m')", "completed", False),
+        ("turn", "run.total_tokens > 1 || run.turn == 1", "tripped", True),
+        ("turn", "run.total_tokens > 1 && run.turn == 9", "completed", True),
+        ("turn", "context.tenant != 'acme'", "completed", False),
+        ("tool_error", "error.status != 404", "completed", False),
+        ("tool_error", "!has(error.code)", "completed", False),
+        ("tool_error", "error.kind == 'failed'", "completed", False),
+        ("tool_error", "cel.bind(e, error, e.status == 0)", "completed", False),
+        ("tool_error", "error.message == 'Ünchanged'", "tripped", True),
+    ],
+)
+def test_what_a_history_cannot_tell_is_named_and_not_guessed(on, when, status, is_judged):
+    run = under('context.tenant = { type = "string" }\n' + rule(on, "trip", when), history(1, failing=True))
+    assert (run["status"], "it" not in run["not_judged"]) == (status, is_judged)
+
+
+def test_limits_and_settings_that_cannot_be_judged_are_named():
+    policy = """
+    context.tenant = { type = "string" }
+    budget = { max_total_tokens = 1, max_cost_usd = 0.000001 }
+    tools.pay = { effect = "read", timeout = "1ms", idempotency_key = "context.tenant" }
+    """
+    run = under(policy, history(1, failing=True))
+    assert run["status"] == "completed"
+    assert run["not_judged"] == [
+        *("budget.max_cost_usd", "budget.max_duration", "budget.max_total_tokens"),
+        *("retry.rate_limited", "retry.transient", "tools.idempotency_key", "tools.timeout"),
+    ]
+
+
+def test_context_comes_from_the_record_or_else_the_option():
+    policy = 'context.seats = { type = "int" }\n' + rule("turn", "trip", "context.seats > 5")
+    assert under(policy, FINE, "--context", "seats=6")["status"] == "tripped"
+    assert under(policy, {"messages": FINE, "context": {"seats": 1}}, "--context", "seats=6")["status"] == "completed"
+
+
+def test_a_call_that_would_need_a_person_is_reported_and_the_replay_goes_on():
+    run = under(rule("tool_call", "ask"), FINE)
+    assert [each["action"] for each in run["decisions"]] == ["ask", "complete"]
+
+
+def test_letters_come_from_the_store_an_export_or_a_folder():
+    assert "no store" in policyloop("replay", DEFAULT, "dl_1").stderr
+    outcome = Driver()([call("pay")] * 9, [Tool(lambda: 1 / 0, "pay")])
+    write("old/notes.txt", "Not a run.")
+    write("old/Letters.JSONL", policyloop("dlq", "export").stdout)
+    shown = write("shown.json", policyloop("dlq", "show", outcome.dead_letter_id, "--output-format", "json").stdout)
+    runs = as_json("replay", DEFAULT, outcome.dead_letter_id, "old", shown)["runs"]
+    assert [(run["rule"], run["turn"], run["not_judged"]) for run in runs] == [("repeated-failure", 3, [])] * 3
+    assert "there is no letter" in policyloop("replay", DEFAULT, "dl_1").stderr
+    damaged = {**outcome.state, "decisions": [{}]}
+    assert "is damaged" in policyloop("replay", DEFAULT, write("damaged.json", lines(damaged))).stderr

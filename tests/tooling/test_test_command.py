@@ -1,0 +1,193 @@
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from policyloop.policy.layers import BUILTINS
+from tests.support.runs import rule
+from tests.tooling.invoke import ROOT, SAVED, as_json, policyloop, write
+
+BIG = rule("tool_call", "feedback", "call.input.n > 9", id="big")
+EVENT = 'on = "tool_call"\ntool = "pay"\ninput = { n = 10 }\n'
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def files(case, policy=BIG, top=""):
+    write("p.toml", f"version = 1\n{policy}")
+    write("p.test.toml", f'version = 1\n{top}\n[[cases]]\nname = "Größe 日本"\n{case}')
+
+
+def passes(case, policy, top=""):
+    files(case, policy, top)
+    result = policyloop("test")
+    assert result.exit_code == 0, result.output
+
+
+@pytest.mark.parametrize("path", [*BUILTINS, *(f"policies/{name}.toml" for name in ("support", "research", "batch"))])
+def test_shipped_policies_lint_clean_and_are_fully_covered(path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    for result in (policyloop("lint", "--strict", path), policyloop("test", "--coverage", "100", path)):
+        assert result.exit_code == 0, result.output
+
+
+@pytest.mark.parametrize("save", SAVED.values(), ids=SAVED)
+def test_a_failure_shows_expected_beside_actual_however_the_file_was_saved(save):
+    files(EVENT + 'expect = { action = "continue" }\n')
+    write("p.test.toml", save(Path("p.test.toml").read_text(encoding="utf-8")))
+    result = policyloop("test")
+    assert result.exit_code == 1
+    assert result.output.splitlines() == [
+        "p.test.toml:3: FAILED Größe 日本",
+        "  action (line 8)",
+        '    expected "continue"',
+        '    actual   "feedback"',
+        "  decided",
+        "    turn 1: feedback pay [big] The rule big matched.",
+        "",
+        "p.toml:2: not covered: big",
+        "0 passed, 1 failed. Rules covered: 0 of 1 (0%).",
+    ]
+
+
+@pytest.mark.parametrize(
+    "expect",
+    [
+        *('status = "tripped"', 'rule = "big"', "turns = 1", "decisions = []", 'ran = ["pay"]', 'dlq = "default"'),
+        *('feedback = ["not run", "absent"]', 'unevaluable = ["big"]'),
+    ],
+)
+def test_every_expectation_can_fail(expect):
+    files(f'turns = [{{ calls = [{{ tool = "pay", input = {{ n = 10 }} }}] }}]\nexpect.{expect}')
+    [case] = as_json("test")["cases"]
+    assert [each["key"] for each in case["differences"]] == [expect.split()[0]]
+
+
+@pytest.mark.parametrize(
+    ("case", "finding"),
+    [
+        (EVENT, "3:3: error[missing-key] cases[0].expect: the case expects nothing"),
+        (EVENT + "expect = {}", "8:10: error[missing-key] cases[0].expect: the case expects nothing"),
+        (EVENT + 'expect.feedback = ""', "cannot be empty"),
+        (EVENT + "expect.feedback = []", "cannot be empty"),
+        (EVENT + 'expect = { feedback = "日本", acton = "ask" }', "8:29: error[unknown-key]"),
+        (EVENT + 'expect.status = "paused"', "8:8: error[misplaced-key]"),
+        (EVENT + 'expect.rule = "big"\ncontext.teir = 1', "9:9: error[unknown-key]"),
+        (EVENT + 'expect.rule = "big"\nrun.history = [{}]', "has no `tool`"),
+        ('on = "tool_error"\ntool = "a"\nexpect.rule = "big"', "has no `error`"),
+        ('expect.rule = "big"', "is neither an event nor a run"),
+        ('turns = [{ takes = 5 }]\nexpect.rule = "big"', "5:20: error[bad-value]"),
+        ('turns = [{ times = 10_001 }]\nexpect.rule = "big"', "10000"),
+        ('turns = [{ calls = [{ tool = "a", result = 1, error = {} }] }]\nexpect.turns = 2', "cannot go with `error`"),
+        ('turns = [{ calls = [{ tool = "a", result = 2027-01-01 }] }]\nexpect.turns = 2', "holds a date"),
+        ('turns = [{}]\nexpect.turns = 1\n[schemas.a]\ntype = "objct"', "the input schema is not valid"),
+        ("input = " + "[" * 5000, "limit of 32 levels"),
+        pytest.param("#" * 2**21, "limit of 2 MiB", id="large"),
+    ],
+)
+def test_a_mistake_in_a_test_file_has_its_place(case, finding):
+    files(case)
+    result = policyloop("test")
+    assert result.exit_code == 1
+    assert finding in result.output
+
+
+def test_a_required_context_value_and_a_model_to_price_are_asked_for():
+    files("turns = [{ usage = {} }]\nexpect.turns = 1", 'context.id = { type = "int" }\nbudget.max_cost_usd = 1')
+    output = policyloop("test").output
+    assert "context.id is required" in output
+    assert 'put model = "..."' in output
+
+
+def test_a_broken_rule_does_not_pass_for_one_that_matched():
+    case = 'on = "tool_call"\ntool = "pay"\nexpect.action = "feedback"\nexpect.rule = "big"\n'
+    files(case)
+    assert "no such key" in policyloop("test").output
+    passes(case + 'expect.unevaluable = ["big"]', BIG)
+    assert as_json("test")["coverage"] == 0
+
+
+def test_no_tests_is_a_failure_and_a_missing_path_is_wrong_usage():
+    write("p.toml", "version = 1")
+    assert [policyloop("test", path).exit_code for path in (".", "p.toml", "absent")] == [1, 1, 2]
+    write("p.test.toml", "version = 1")
+    assert "the file has no case" in policyloop("test").output
+
+
+def test_coverage_counts_untested_policies_and_a_shared_file_once():
+    files(EVENT + 'expect.rule = "big"')
+    write("child.toml", 'version = 1\nextends = "p.toml"\nretry.mine.when = "error.status == 409"')
+    assert [policyloop("test", "--coverage", percent).exit_code for percent in ("50", "51")] == [0, 1]
+    assert as_json("test", "--coverage", "0")["uncovered"] == [{"rule": "retry.mine", "file": "child.toml", "line": 3}]
+
+
+def test_junit_has_passes_failures_and_errors():
+    files(EVENT + f'expect.rule = "big"\n[[cases]]\nname = "<\\u001b>"\n{EVENT}expect.rule = "small"')
+    write("q.test.toml", "version = ")
+    assert "\x1b" not in policyloop("test", "--junit", "out.xml").output
+    cases = ElementTree.parse("out.xml").findall("testsuite/testcase")
+    assert [[child.tag for child in case] for case in cases] == [[], ["failure"], ["error"]]
+
+
+@pytest.mark.parametrize(
+    ("setting", "status"),
+    [('effect = "read"', "completed"), ('effect = "read", max_concurrency = 2', "summarized"), ("", "summarized")],
+)
+def test_reads_take_their_time_side_by_side(setting, status):
+    calls = ", ".join(['{ tool = "a", takes = "40s" }'] * 3)
+    policy = f'budget.max_duration = "1m"\ntools.a = {{ {setting} }}'
+    passes(f'turns = [{{ calls = [{calls}] }}]\nexpect.status = "{status}"', policy)
+
+
+@pytest.mark.parametrize(
+    ("answer", "expect"),
+    [
+        ("", 'status = "paused", ran = []'),
+        (", approve = true", 'status = "completed", ran = ["pay"]'),
+        (", approve = false", 'decisions = ["ask it", "feedback engine.denied"], ran = []'),
+    ],
+)
+def test_approvals(answer, expect):
+    passes(f'turns = [{{ calls = [{{ tool = "pay"{answer} }}] }}]\nexpect = {{ {expect} }}', rule("tool_call", "ask"))
+
+
+@pytest.mark.parametrize(
+    ("facts", "decider"),
+    [
+        ("prior_failures = 2", "it"),
+        ('run.history = [{ tool = "pay" }, { tool = "pay" }]', "tools.max_calls"),
+        ('run.history = [{ tool = "pay", outcome_unknown = true }]', "engine.unknown_write"),
+        ("run.tool_calls = 9", "budget.max_tool_calls"),
+        ("run.cost_usd = 2", "budget.max_cost_usd"),
+        ('run.elapsed = "2h"', "budget.max_duration"),
+    ],
+)
+def test_an_event_meets_the_limits_as_well_as_the_rules(facts, decider):
+    policy = "tools.pay.max_calls = 2\nbudget = { max_tool_calls = 9, max_cost_usd = 1 }\n"
+    policy += rule("tool_call", "trip", "call.prior_failures == 2")
+    passes(f'on = "tool_call"\ntool = "pay"\n{facts}\nexpect.rule = "{decider}"', policy)
+
+
+def test_a_turn_event_gives_its_hint():
+    passes('on = "turn"\nrepeats.failures = 2\nexpect = { action = "warn", feedback = "failed in 2 turns" }', "")
+
+
+def test_no_command_needs_the_sdk_a_variable_or_a_store(tmp_path):
+    policy = 'dlq.default.url = "${UNSET_URL}"\nrecovery.checkpoints = true\ntools.pay.strict = true\n'
+    case = 'turns = [{ calls = [{ tool = "pay" }] }]\nexpect.dlq = "default"'
+    files(case, policy + rule("turn", "trip"), 'schemas.pay = { type = "object" }')
+    write("h.json", '[{"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "pay", "input": {}}]}]')
+    program = """
+import sys
+from policyloop.cli import main
+for line in ("test", "replay p.toml h.json", "explain p.toml h.json", "explain p.toml --on turn"):
+    main(line.split(), standalone_mode=False)
+assert "anthropic" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["h.json", "p.test.toml", "p.toml"]
