@@ -96,8 +96,7 @@ class mcp_tools:
         async with Client(self._watched(gone), cache=None, validate_tool_results=False) as client:
             opened(client)
             await gone.wait()
-            if client is self._connection.live:
-                self._connection.drop()
+            self._connection.drop(client)
 
     @asynccontextmanager
     async def _watched(self, gone: asyncio.Event) -> AsyncIterator[Any]:

@@ -13,6 +13,7 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any, Generic, TypeVar
 
 import httpx2
+from pydantic import ValidationError
 
 from policyloop.core.call import Json, text_of
 from policyloop.core.classify import classify
@@ -20,13 +21,15 @@ from policyloop.core.fault import ToolError
 from policyloop.policy.variables import Effect
 
 try:
-    from mcp import StdioServerParameters, stdio_client
+    from mcp import MCPError, StdioServerParameters, stdio_client
     from mcp.client.streamable_http import streamable_http_client
     from mcp.shared.exceptions import SessionNotFoundError
+    from mcp.types import PARSE_ERROR
 except ImportError as error:
     raise ImportError("MCP needs the mcp package: pip install 'policyloop[mcp]'") from error
 
 T = TypeVar("T")
+R = TypeVar("R")
 Server = str | Sequence[str] | StdioServerParameters
 
 START_SECONDS = 120  # `npx` and `uvx` may have a download to do
@@ -109,29 +112,33 @@ class Connection(Generic[T]):
             raise ToolError(message, kind=kind, retry_after=fault.retry_after or None, outcome_unknown=False)
         return link
 
-    async def send(self, request: Callable[[T], Awaitable[Json]], deadline: float) -> Json:
+    async def send(self, request: Callable[[T], Awaitable[R]], deadline: float) -> R:
         """Connecting gives up just before `deadline`: were the attempt to time out, a write would seem to be sent."""
-        try:
-            for is_last in (False, True):
-                link = await self.get(min(START_SECONDS, (deadline - time.monotonic()) * 0.9))
-                try:
-                    return await request(link)
-                except SessionNotFoundError:  # a restarted HTTP server, which has not looked at the request
-                    if link is self.live:
-                        self.drop()
-                    if is_last:
-                        break
-        except Exception as error:
-            raise _cause(error) from _cause(error).__cause__
-        raise ToolError("The MCP server keeps losing its session.", kind="unavailable", outcome_unknown=False)
+        failure: BaseException = ToolError("The MCP session is lost.", kind="unavailable", outcome_unknown=False)
+        for _ in range(2):
+            link = await self.get(min(START_SECONDS, (deadline - time.monotonic()) * 0.9))
+            try:
+                return await request(link)
+            except SessionNotFoundError:  # a restarted HTTP server, which has not looked at the request
+                self.drop(link)
+            except (MCPError, ValidationError) as error:
+                if isinstance(error, ValidationError) or error.code == PARSE_ERROR:
+                    raise ToolError("The MCP server's answer could not be read.", outcome_unknown=True) from None
+                failure = _cause(error)
+                break
+        raise failure  # out here, or "connection closed" would be its context, and count as a lost write
 
-    def drop(self) -> None:
+    def drop(self, link: T) -> None:
+        if link is self.live:
+            self._forget()
+
+    def _forget(self) -> None:
         task, self._task, self._ready = self._task, None, None
         if task and task is not asyncio.current_task():
             task.cancel()
 
     async def close(self) -> None:
-        self.drop()
+        self._forget()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     async def _hold(self, ready: asyncio.Future[T | Exception]) -> None:
@@ -150,7 +157,7 @@ class Connection(Generic[T]):
             if not ready.done():
                 ready.set_result(failure)
             if ready is self._ready:
-                self.drop()
+                self._forget()
 
 
 def _cause(error: BaseException) -> BaseException:
@@ -158,7 +165,7 @@ def _cause(error: BaseException) -> BaseException:
     if isinstance(error, BaseExceptionGroup):
         return _cause(error.exceptions[0])
     is_wrapper = isinstance(error, _Refused) or isinstance(error.__cause__, httpx2.RequestError)
-    return _cause(error.__cause__) if is_wrapper and error.__cause__ and not isinstance(error, ToolError) else error
+    return _cause(error.__cause__) if is_wrapper and error.__cause__ else error
 
 
 async def listed(page_at: Callable[[str | None], Awaitable[Json]]) -> dict[str, Json]:

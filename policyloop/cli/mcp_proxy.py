@@ -1,0 +1,113 @@
+"""`policyloop mcp-proxy`. Its stdout is the protocol's, so all else goes to stderr."""
+
+import asyncio
+import codecs
+import json
+import logging
+import os
+import signal
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from policyloop.cli.common import Problem, echo, output_format
+from policyloop.cli.run import _context as parse_context
+
+if TYPE_CHECKING:
+    from policyloop.integrations.mcp_proxy import Proxy
+
+
+@click.command("mcp-proxy", context_settings={"allow_interspersed_args": False})
+@click.argument("server", nargs=-1, required=True, metavar="-- COMMAND... | URL")
+@click.option("--policy", default="builtin:default", show_default=True, help="A policy file, or builtin:NAME.")
+@click.option("--context", "pairs", multiple=True, metavar="KEY=VALUE", help="A value for the policy's [context].")
+@click.option(
+    "--header",
+    "headers",
+    multiple=True,
+    metavar="'NAME: VALUE'",
+    help="For a URL. ${VAR} is read from the environment.",
+)
+@output_format()
+def command(
+    server: tuple[str, ...], policy: str, pairs: tuple[str, ...], headers: tuple[str, ...], output_format: str
+) -> None:
+    """Serve an MCP server over stdio, with a policy in front of its tools. Decisions go to stderr."""
+    from policyloop import Decision, Engine, PolicyError, StoreError, ToolError
+
+    def report(event: object) -> None:
+        if isinstance(event, Decision):
+            echo(json.dumps(vars(event)) if output_format == "json" else f"policyloop: {event}", err=True)
+
+    try:
+        from policyloop.integrations.mcp_proxy import Proxy
+        from policyloop.integrations.mcp_runs import unhonoured
+        from policyloop.integrations.mcp_server import address_of
+
+        address = address_of(server)
+        if not isinstance(address, str):
+            address.env = dict(os.environ)  # the host chose it for the server
+        with Engine.from_file(policy) as engine:
+            for warning in unhonoured(engine.policy):
+                echo(f"policyloop: warning: {warning}", err=True)
+            context, sent = parse_context(pairs, engine.policy), dict(map(_header, headers))
+            proxy = Proxy(engine, address, _writer(), context=context, headers=sent, on_event=report)
+            logging.getLogger("mcp").addHandler(_OneLine(logging.WARNING))
+            asyncio.run(_serve(proxy))
+    except (ImportError, PolicyError, StoreError, ToolError, ValueError) as error:
+        raise Problem(str(error)) from None
+
+
+async def _serve(proxy: "Proxy") -> None:
+    loop, over = asyncio.get_running_loop(), asyncio.Event()
+
+    def read() -> None:  # from its own copy of stdin: a thread that is blocked in `sys.stdin` aborts the exit
+        with suppress(RuntimeError), os.fdopen(os.dup(0), "rb") as lines:
+            with suppress(OSError):
+                for line in lines:
+                    if line.strip():
+                        loop.call_soon_threadsafe(proxy.take, line.removeprefix(codecs.BOM_UTF8))
+            loop.call_soon_threadsafe(over.set)
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        with suppress(NotImplementedError):  # on Windows
+            loop.add_signal_handler(number, over.set)
+    try:
+        await proxy.start()
+        threading.Thread(target=read, name="policyloop-stdin", daemon=True).start()
+        await over.wait()
+    finally:
+        await proxy.close()
+
+
+def _writer() -> Callable[[dict[str, Any]], None]:
+    """Takes stdout for the protocol. Whatever else prints from now on lands on stderr."""
+    protocol = os.dup(1)
+    os.dup2(2, 1)
+
+    def write(message: dict[str, Any]) -> None:
+        rest = memoryview(json.dumps(message, separators=(",", ":")).encode() + b"\n")
+        with suppress(OSError):  # the host has gone, and stdin is about to say so
+            while rest:
+                rest = rest[os.write(protocol, rest) :]
+
+    return write
+
+
+def _header(text: str) -> tuple[str, str]:
+    name, colon, value = text.partition(":")
+    if not colon or not name.strip():
+        raise Problem("--header takes 'NAME: VALUE'")
+    if "${" in (value := os.path.expandvars(value).strip()):
+        raise Problem(f"--header {name} names a variable that is not set")
+    return name.strip(), value
+
+
+class _OneLine(logging.Handler):
+    """The SDK logs a traceback for each line of noise from a server."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        echo(f"policyloop: {record.getMessage()}", err=True)

@@ -1,0 +1,260 @@
+"""The proxy's runs and its handling of messages, in this process and on a virtual clock."""
+
+import asyncio
+import functools
+import gc
+import os
+import signal
+import threading
+
+import pytest
+
+from policyloop.core.call import MAY_HAVE_LANDED
+from policyloop.integrations import mcp_runs
+from policyloop.integrations.mcp_runs import unhonoured
+from policyloop.testing import ScriptedModel
+from tests.support.proxy import BARE, SHOP, free_port, hosting, lines_of, shop_on, until
+from tests.support.runs import READS, Shop, assert_sendable, engine_for, results, rule
+
+IDLE = 300
+
+
+def in_loop(test):
+    @functools.wraps(test)
+    def run(*arguments, **fixtures):
+        asyncio.run(test(*arguments, **fixtures))
+
+    return run
+
+
+def letter_in(engine, text):
+    return engine.store.get(text.rpartition("The record is ")[2].rstrip("."))
+
+
+def held_shop():
+    """A shop whose charges wait for `release`, and then time out."""
+    shop, release = Shop(TimeoutError()), threading.Event()
+
+    def charge(amount: int):
+        shop.charges.append(amount)
+        release.wait(30)
+        return shop._or_fault("charged")
+
+    shop.tools[0] = charge
+    return shop, release
+
+
+@in_loop
+async def test_a_stop_leaves_a_letter_and_lapses_however_often_the_host_calls():
+    """With field case 35: the failures are flagged results."""
+    engine, shop = engine_for(), Shop(*[ValueError("No such key.")] * 3)
+    async with hosting(engine, shop.tools) as host:
+        said = [await host.said("lookup", key="a") for _ in range(3)]
+        assert "failed in 2 turns" in said[1]
+        assert "called again in 300 seconds" in said[2]
+        letter = letter_in(engine, said[2])
+        assert (letter["rule"], len(results(letter["messages"]))) == ("repeated-failure", 3)
+        assert_sendable(letter["messages"])
+        for left in (200, 100):
+            engine.shared.clock.advance(100)
+            assert f"again in {left} seconds" in await host.said("lookup", key="b")
+        engine.shared.clock.advance(100)
+        assert await host.said("lookup", key="a") == "value of a"
+    assert shop.lookups == ["a"] * 4
+
+
+@in_loop
+async def test_the_default_budgets_leave_a_day_long_session_alone():
+    engine = engine_for()
+    async with hosting(engine, BARE) as host:
+        for n in range(400):
+            assert await host.said("echo", text=str(n)) == str(n)
+            engine.shared.clock.advance(IDLE - 1)
+    assert host.decisions == []
+
+
+@pytest.mark.parametrize(
+    ("budget", "allowed"), [("max_tool_calls = 2", 2), ("max_turns = 100", 100), ("max_duration = '3s'", 3)]
+)
+@in_loop
+async def test_a_budget_of_the_policy_s_own_holds(budget, allowed):
+    engine = engine_for(f"[budget]\n{budget}")
+    async with hosting(engine, BARE) as host:
+        answers = []
+        for n in range(allowed + 2):
+            answers.append(await host.call("echo", text=str(n)))
+            engine.shared.clock.advance(1)
+    assert [bool(each.get("isError")) for each in answers] == [False] * allowed + [True] * 2
+    assert letter_in(engine, answers[-1]["content"][0]["text"])["rule"] == f"budget.{budget.split()[0]}"
+
+
+@in_loop
+async def test_idleness_resets_counts_but_not_what_is_known_of_writes():
+    once = rule("tool_call", "feedback", "run.history.exists(c, c.ok && c.tool == 'charge' && c.input == call.input)")
+    engine, shop = engine_for("[tools.lookup]\neffect = 'read'\nmax_calls = 1\n" + once), Shop(TimeoutError())
+    async with hosting(engine, shop.tools) as host:
+        for pause in (0, IDLE, IDLE, 24 * 3600):
+            engine.shared.clock.advance(pause)
+            for amount in (1, 2):
+                await host.call("charge", amount=amount)
+            await host.call("lookup", key="a")
+    assert (shop.charges, shop.lookups) == ([1, 2, 2], ["a"] * 4)
+
+
+@in_loop
+async def test_two_identical_writes_in_flight_charge_once():
+    shop, release = held_shop()
+    async with hosting(engine_for("[tools.lookup]\neffect = 'read'"), shop.tools) as host:
+        both = asyncio.gather(host.said("charge", amount=1), host.said("charge", amount=1))
+        await until(lambda: shop.charges)
+        shop.faults.insert(0, None)
+        assert await host.said("lookup", key="a") == "value of a"
+        release.set()
+        first, second = await both
+    assert (MAY_HAVE_LANDED in first, "was not run" in second, shop.charges) == (True, True, [1])
+
+
+@in_loop
+async def test_reads_overlap():
+    barrier = threading.Barrier(3, timeout=30)
+
+    def meet(n: int):
+        return barrier.wait()
+
+    async with hosting(engine_for(READS), [meet]) as host:
+        assert sorted(await asyncio.gather(*(host.said("meet", n=n) for n in range(3)))) == ["0", "1", "2"]
+
+
+@in_loop
+async def test_a_cancelled_write_is_unknown_only_if_it_was_sent():
+    shop, release = held_shop()
+    async with hosting(engine_for(), shop.tools) as host:
+        sent = [host.request("tools/call", {"name": "charge", "arguments": {"amount": n}}) for n in (1, 2)]
+        await until(lambda: shop.charges)
+        for id in (host.last_id, host.last_id - 1):
+            host.send(method="notifications/cancelled", params={"requestId": id})
+        assert "may already have taken effect" in await host.said("charge", amount=1)
+        shop.faults.clear()
+        release.set()
+        assert await host.said("charge", amount=2) == "charged"
+    assert (shop.charges, [each.done() for each in sent]) == ([1, 2], [False, False])
+
+
+@in_loop
+async def test_a_stop_records_the_calls_under_way_and_its_letter_can_be_resumed():
+    shop, release = held_shop()
+    engine = engine_for("[tools.lookup]\neffect = 'read'\n" + rule("tool_call", "trip", tools=["lookup"]))
+    async with hosting(engine, shop.tools) as host:
+        charging = asyncio.ensure_future(host.said("charge", amount=1))
+        await until(lambda: shop.charges)
+        letter = letter_in(engine, await host.said("lookup", key="a"))
+        release.set()
+        assert MAY_HAVE_LANDED in await charging
+        engine.shared.clock.advance(IDLE)
+        assert "may already have taken effect" in await host.said("charge", amount=1)
+    assert letter["unknown_write"]
+    model = ScriptedModel(["Done."])
+    assert engine.resume(model.client(), letter, tools=shop.tools, model="m", max_tokens=9).status == "completed"
+
+
+@in_loop
+async def test_memory_is_bounded_within_one_run(monkeypatch):
+    monkeypatch.setattr(mcp_runs, "REMEMBERED_CALLS", 10)
+
+    def held():
+        gc.collect()
+        return sum(len(each) + 1 for each in gc.get_objects() if type(each) in (list, dict, set))
+
+    async with hosting(engine_for(), BARE) as host:
+        sizes = []
+        for start in (0, 1000):
+            for n in range(start, start + 1000, 2):
+                await host.call("echo", text=str(n))
+                await host.call("says", error={"code": -32001, "message": str(n)})
+            host.decisions.clear()
+            sizes.append(held())
+    assert sizes[1] - sizes[0] < 300
+
+
+@in_loop
+async def test_results_keep_their_parts_under_a_cap_and_on_failure(monkeypatch):
+    monkeypatch.setenv("SHOP_API_KEY", secret := "q8Zr2LmX0pTn5Vb7")
+    image = {"type": "image", "mimeType": "image/png", "data": "AAAA"}
+    whole = {
+        "content": [{"type": "text", "text": "Hi", "_meta": {"a": 1}}, image],
+        "structuredContent": {},
+        "new": None,
+    }
+    async with hosting(engine_for("[tools.says]\nmax_result_chars = 200"), BARE) as host:
+        assert await host.call("says", result=whole) == whole
+        long = await host.call("says", result={**whole, "content": [{"type": "text", "text": "x" * 999}, image]})
+        failed = await host.call("says", result={**whole, "structuredContent": {"why": secret}, "isError": True})
+        assert MAY_HAVE_LANDED in await host.said("says", result={"content": [5]})
+    assert 150 < len(long["content"][0]["text"]) <= 200
+    assert (long["content"][1:], long["structuredContent"]) == ([image], {})
+    assert (failed["isError"], failed["content"][1:], list(failed["structuredContent"])) == (True, [image], ["why"])
+    assert secret not in str(failed)
+
+
+@in_loop
+async def test_the_policy_sees_mapped_names_and_tools_whose_schema_is_unusable():
+    async with hosting(engine_for(rule("tool_call", "feedback", tools=["odd", "long_*"])), BARE) as host:
+        assert [await host.said(name) for name in ("a.b", "a_b")] == ["a.b", "a_b"]
+        for name in ("odd", "long/" * 20):
+            assert "denied" in await host.said(name)
+
+
+@in_loop
+async def test_a_request_for_a_login_reaches_the_host_and_costs_no_call():
+    login = {"code": -32042, "message": "Sign in.", "data": {"elicitations": []}}
+    async with hosting(engine_for("[tools.says]\nmax_calls = 1"), BARE) as host:
+        for _ in range(4):
+            assert (await host.request("tools/call", {"name": "says", "arguments": {"error": login}}))["error"] == login
+
+
+@in_loop
+async def test_no_malformed_message_reaches_a_tool():
+    shop, call = Shop(), '"jsonrpc": "2.0", "method": "tools/call", "params": {"name": "charge", "arguments": %s}'
+    good, surrogate = call % '{"amount": 1}', call % r'{"amount": 1, "note": "\ud800"}'
+    async with hosting(engine_for(), shop.tools) as host:
+        for line in ("\xff", "[" * 9999, f'[{{"id": 7, {good}}}]', f"{{{good}}}", f'{{"id": "s", {surrogate}}}'):
+            host.proxy.take(line.encode("latin-1"))
+        assert (await host.request("tools/call", {"name": 5}))["error"]["code"] == -32602
+        assert (await host.request("tools/call", {"name": "charge", "arguments": [1]}))["result"]["isError"]
+        assert (await host.request("no/such", {}))["error"]["data"] == "no/such"
+    assert [(each["id"], each["error"]["code"]) for each in host.heard] == [(None, -32600)] * 3 + [("s", -32600)]
+    assert shop.charges == []
+
+
+@in_loop
+async def test_a_server_that_died_earlier_is_started_again_and_greeted(tmp_path):
+    async with hosting(engine_for(), [*SHOP, tmp_path / "journal"]) as host:
+        os.kill(int(await host.said("pid")), signal.SIGKILL)
+        await until(lambda: not host.proxy._upstream.live)
+        assert await host.said("charge", amount=1) == "Charged."
+    assert host.decisions == []
+
+
+@in_loop
+async def test_an_http_server_that_lost_our_session(tmp_path):
+    port, journal = free_port(), tmp_path / "journal"
+    async with hosting(engine_for(), f"http://127.0.0.1:{port}/mcp") as host:  # it is not there yet
+        assert "error" in await host.request("ping", {})
+    first = shop_on(port, journal)
+    async with hosting(engine_for(), first.__enter__()) as host:
+        try:
+            await host.call("charge", amount=1)
+        finally:
+            first.__exit__(None, None, None)
+        down = await host.said("charge", amount=2)
+        assert ("unavailable" in down, MAY_HAVE_LANDED in down) == (True, False)
+        with shop_on(port, journal):
+            assert await host.said("charge", amount=2) == "Charged."
+    assert lines_of(journal) == ["charge 1", "charge 2"]
+
+
+def test_settings_with_no_effect_are_named():
+    policy = "[budget]\nmax_cost_usd = 1.0\nmax_total_tokens = 9\n[recovery]\ncheckpoints = true\n"
+    policy += "[tools.a]\nstrict = true\nidempotency_key = 'call.id'\n" + rule("turn", "trip", "run.cost_usd > 1.0")
+    assert len(list(unhonoured(engine_for(policy).policy))) == 6
+    assert list(unhonoured(engine_for().policy)) == []

@@ -1,0 +1,192 @@
+"""`policyloop mcp-proxy` as a process, between the official client and real servers."""
+
+import asyncio
+import json
+import os
+import subprocess
+import sys
+from contextlib import asynccontextmanager
+
+import pytest
+from mcp import Client, StdioServerParameters, types
+
+from policyloop.core.call import MAY_HAVE_LANDED
+from tests.support.proxy import BARE, HELLO, REFERENCE, SHOP, free_port, lines_of, shop_on, until, wait_until
+from tests.support.runs import rule
+
+POLICYLOOP = [sys.executable, "-m", "policyloop"]
+eras = pytest.mark.parametrize("mode", ["legacy", "auto"])
+
+
+@pytest.fixture
+def journal(tmp_path):
+    return tmp_path / "journal"
+
+
+@pytest.fixture
+def proxy(tmp_path):
+    def command(server, policy="", *options):
+        (tmp_path / "policy.toml").write_text(f"version = 1\n{policy}")
+        return list(map(str, [*POLICYLOOP, "mcp-proxy", "--policy", tmp_path / "policy.toml", *options, "--", *server]))
+
+    return command
+
+
+@asynccontextmanager
+async def client_of(command, **options):
+    server = StdioServerParameters(command=command[0], args=command[1:], env={**os.environ, "FOR_THE_SERVER": "set"})
+    async with asyncio.timeout(90), Client(server, **options) as client:
+        yield client
+
+
+async def said(client, tool, **arguments):
+    return "\n".join(block.text for block in (await client.call_tool(tool, arguments)).content)
+
+
+def lines(*messages):
+    return b"".join(json.dumps({"jsonrpc": "2.0", **message}).encode() + b"\r\n" for message in messages)
+
+
+def opening(name, **arguments):
+    call = {"id": 2, "method": "tools/call", "params": {"name": name, "arguments": arguments}}
+    return lines({"id": 1, "method": "initialize", "params": HELLO}), lines(
+        {"method": "notifications/initialized"}, call
+    )
+
+
+@eras
+def test_in_front_of_a_reference_server(proxy, mode):
+    policy = "[context]\nbanned = ''\n" + rule("tool_call", "feedback", "call.input.timezone == context.banned")
+
+    async def main():
+        async with client_of(REFERENCE, mode=mode) as direct:
+            expected = await direct.list_tools(), direct.protocol_version
+        async with client_of(proxy(REFERENCE, policy, "--context", "banned=UTC"), mode=mode) as client:
+            assert (await client.list_tools(), client.protocol_version) == expected
+            assert "+09:00" in await said(client, "get_current_time", timezone="Asia/Tokyo")
+            assert "invalid_input" in await said(client, "get_current_time", timezone=9)
+            assert "denied" in await said(client, "get_current_time", timezone="UTC")
+            for _ in range(3):
+                last = await said(client, "get_current_time", timezone="Mars/Olympus")
+            assert "repeated-failure" in last
+
+    asyncio.run(main())
+
+
+@eras
+@pytest.mark.parametrize("over", ["stdio", "http"])
+@pytest.mark.filterwarnings("ignore::mcp.MCPDeprecationWarning")
+def test_everything_else_passes_both_ways(proxy, journal, mode, over):
+    progress, notices, asked = [], [], []
+
+    async def elicit(context, params):
+        asked.append(params.message)
+        return types.ElicitResult(action="decline" if "13" in params.message else "accept", content={"name": "Ada"})
+
+    async def sample(context, params):
+        return types.CreateMessageResult(role="assistant", content=types.TextContent(text="Tea."), model="m")
+
+    async def on_progress(*report):
+        progress.append(report)
+
+    async def on_message(message):
+        notices.append(message.method)
+
+    async def main(server):
+        policy = "[tools.greet]\nmax_calls = 1\n" + rule("tool_call", "ask", tools=["charge", "greet"], reason="Sure?")
+        callbacks = {"elicitation_callback": elicit, "sampling_callback": sample, "message_handler": on_message}
+        async with client_of(proxy(server, policy), mode=mode, **callbacks) as client:
+            assert (client.instructions, client.protocol_version > "2026") == ("A shop.", mode == "auto")
+            assert (await client.read_resource("shop://hours")).contents[0].text == "9 to 5"
+            assert (await client.get_prompt("welcome", {"name": "Bo"})).messages[0].content.text == "Welcome Bo."
+            assert (await client.call_tool("orders.get", {"id": 7})).structured_content == {"id": 7, "total": 9.5}
+            assert (await client.call_tool("photo")).content[1].data == "iVBORw=="
+            await client.call_tool("slow", progress_callback=on_progress)
+            await until(lambda: progress == [(1, 2, None)])
+            assert await said(client, "greet") == "Hello, Ada."
+            assert await said(client, "charge", amount=1) == "Charged."
+            assert "A person declined it." in await said(client, "charge", amount=13)
+            assert asked[:2] == ["Sure?\n\nAllow greet with {}?", "Who is it?"]
+            assert (len(asked), lines_of(journal)) == (4, ["get 7", "charge 1"])
+            assert await said(client, "grow") == "Grew."
+            assert await said(client, "grown") == "New."
+            if mode == "legacy":
+                assert await said(client, "sample") == "Tea."
+                await until(lambda: "notifications/tools/list_changed" in notices)
+            hung = asyncio.create_task(said(client, "charge", amount=2, then="hang"))
+            await until(lambda: "charge 2" in lines_of(journal))
+            hung.cancel()
+            await until(lambda: "cancelled" in lines_of(journal))
+
+    if over == "stdio":
+        asyncio.run(main([*SHOP, journal]))
+    else:
+        with shop_on(free_port(), journal) as url:
+            asyncio.run(main([url]))
+
+
+@eras
+def test_a_server_that_hangs_and_dies(proxy, journal, mode):
+    policy = "[mcp]\ntrust_annotations = true\n[tools.charge]\ntimeout = '1s'\n" + rule(
+        "tool_call", "ask", tools=["pid"]
+    )
+
+    async def main():
+        async with client_of(proxy([*SHOP, journal], policy), mode=mode) as client:
+            assert await said(client, "variable", name="FOR_THE_SERVER") == "set"
+            assert "this host cannot ask" in await said(client, "pid")
+            for then in ("hang", "die"):
+                assert MAY_HAVE_LANDED in await said(client, "charge", amount=1, then=then)
+                assert "was not run" in await said(client, "charge", amount=1, then=then)
+            assert await said(client, "flaky", how="die") == "Fine."
+            assert await said(client, "charge", amount=2) == "Charged."
+
+    asyncio.run(main())
+    assert [line for line in lines_of(journal) if "charge" in line] == ["charge 1", "charge 1", "charge 2"]
+
+
+def test_stdout_is_only_the_protocol_with_a_noisy_server(proxy):
+    policy = "[budget]\nmax_cost_usd = 1.0\nmax_turns = 1"
+    given = b"\xef\xbb\xbf" + b"\n".join(opening("echo", text="é" * 500))
+    ended = subprocess.run(proxy([*BARE, "noisy"], policy), input=given, capture_output=True, timeout=60)
+    first, second = map(json.loads, ended.stdout.splitlines())
+    assert (ended.returncode, first["id"], second["result"]["content"][0]["text"]) == (0, 1, "é" * 500)
+    assert b"warning: budget.max_cost_usd has no effect" in ended.stderr
+    assert b"[budget.max_turns]" in ended.stderr
+    assert b"Traceback" not in ended.stderr
+
+
+@pytest.mark.parametrize("leave", [lambda host: host.stdin.close(), subprocess.Popen.terminate], ids=["eof", "signal"])
+def test_a_host_that_leaves_in_mid_call_leaves_a_letter(proxy, journal, leave):
+    with subprocess.Popen(proxy([*SHOP, journal]), stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as process:
+        hello, call = opening("charge", amount=1, then="hang")
+        process.stdin.write(hello)
+        process.stdout.readline()
+        process.stdin.write(call)
+        wait_until(lambda: lines_of(journal))
+        leave(process)
+        assert process.wait(30) == 0
+    listing = subprocess.run([*POLICYLOOP, "dlq", "list", "--output-format", "json"], capture_output=True, check=True)
+    assert [(each["rule"], each["unknown_write"]) for each in json.loads(listing.stdout)] == [
+        ("engine.cancelled", True)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("server", "policy", "options", "message"),
+    [
+        (["no-such-command"], "", [], "no-such-command"),
+        (BARE, "[budgte]", [], "budgte"),
+        (BARE, "[context]\ntenant = { type = 'string' }", [], "tenant"),
+        (["http://127.0.0.1:{}/mcp"], "", ["--header", "Authorization: Bearer ${NOT_SET}"], "not set"),
+    ],
+)
+def test_a_mistake_of_set_up_is_one_message(proxy, server, policy, options, message):
+    server = [word.format(free_port()) for word in server]
+    ended = subprocess.run(proxy(server, policy, *options), input="", capture_output=True, text=True, timeout=60)
+    assert (ended.returncode, ended.stdout, message in ended.stderr, "Traceback" in ended.stderr) == (
+        2,
+        "",
+        True,
+        False,
+    )

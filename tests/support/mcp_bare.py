@@ -1,0 +1,38 @@
+"""An MCP server with no SDK, of the protocol's handshake era. It starts fast, pages its tools, and can be noisy."""
+
+import json
+import sys
+
+TEXT = {"type": "object", "properties": {"text": {"type": "string"}}}
+TOOLS = [
+    {"name": "echo", "inputSchema": TEXT},
+    {"name": "a.b", "inputSchema": TEXT, "annotations": {"idempotentHint": True}},
+    {"name": "a_b", "inputSchema": TEXT},
+    {"name": "long/" * 20, "inputSchema": TEXT},
+    {"name": "says", "inputSchema": {"type": "object"}},  # its input is the response
+    {"name": "odd", "inputSchema": {"type": "object", "properties": {"a": {"$ref": "#/nowhere"}}}},
+]
+NOISE = b'Listening...\n\n\xff\xfe\x1b[2J\n{"level": "info"}\n[1]\n{"jsonrpc": "2.0", "id": 999999, "result": {}}\n'
+
+
+def respond(method, params):
+    if method == "initialize":
+        about = {"serverInfo": {"name": "bare", "version": "1"}, "capabilities": {"tools": {}}}
+        return {"result": {"protocolVersion": params["protocolVersion"], **about}}
+    if method == "tools/list":
+        at = int(params.get("cursor", 0))
+        return {"result": {"tools": TOOLS[at : at + 2], **({"nextCursor": str(at + 2)} if TOOLS[at + 2 :] else {})}}
+    if method != "tools/call":
+        return {"error": {"code": -32601, "message": "No such method.", "data": method}}
+    if params["name"] == "says":
+        return params["arguments"]
+    return {"result": {"content": [{"type": "text", "text": params["arguments"].get("text", params["name"])}]}}
+
+
+if __name__ == "__main__":
+    noise = NOISE if "noisy" in sys.argv else b""
+    for line in sys.stdin.buffer:
+        if "id" in (request := json.loads(line)):
+            response = {"jsonrpc": "2.0", "id": request["id"], **respond(request["method"], request.get("params", {}))}
+            sys.stdout.buffer.write(noise + json.dumps(response).encode() + b"\n")
+            sys.stdout.buffer.flush()
