@@ -154,7 +154,7 @@ class Engine:
             Host(tools, request, context, deps, on_event, provider_of(client)),
             SyncRuntime(self.shared.clock),
         )
-        return Guard(lambda: self._start(runtime, host, messages, previous, resume, approvals, grant))
+        return Guard(lambda: self._start(runtime, host, messages, previous, resume, approvals, grant), host.provider)
 
     def aguard(
         self,
@@ -176,7 +176,9 @@ class Engine:
             Host(tools, request, context, deps, on_event, provider_of(client)),
             AsyncRuntime(self.shared.clock),
         )
-        return AsyncGuard(lambda: self._start(runtime, host, messages, previous, resume, approvals, grant))
+        return AsyncGuard(
+            lambda: self._start(runtime, host, messages, previous, resume, approvals, grant), host.provider
+        )
 
     def close(self) -> None:
         """Stop watching, and give undelivered letters a brief last try."""

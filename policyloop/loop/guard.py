@@ -11,6 +11,7 @@ from policyloop.core.classify import classify
 from policyloop.core.conversation import of_type
 from policyloop.loop.outcome import Outcome
 from policyloop.loop.plain import plain
+from policyloop.loop.requests import Requests
 from policyloop.loop.runtime import drive
 from policyloop.loop.session import Session
 from policyloop.loop.start import Start
@@ -36,8 +37,8 @@ class LeavingEarly(BaseException):
 
 
 class _Guard:
-    def __init__(self, start: Callable[[], Awaitable[Start]]) -> None:
-        self._start = start
+    def __init__(self, start: Callable[[], Awaitable[Start]], provider: str) -> None:
+        self._start, self._provider = start, provider
         self._entered: Session | None = None
         self._telemetry = ExitStack()
         self._is_busy = False
@@ -55,13 +56,8 @@ class _Guard:
     def request(self) -> Json:
         """Every keyword of the next request, for `client.messages.create(**guard.request)`."""
         self._check_running()
-        session = self._session
-        request = {**session.request, "messages": self.messages}
-        if tools := session.toolbox.definitions:
-            request["tools"] = tools
-            if session.wants_summary:
-                request["tool_choice"] = {"type": "none"}
-        return request
+        request = self._requests.next()
+        return {**request, "messages": list(request["messages"])}
 
     @property
     def outcome(self) -> Outcome:
@@ -83,20 +79,20 @@ class _Guard:
         if self._entered:
             raise RuntimeError("a guard serves one run: ask the engine for another")
         start = await self._start()
-        self._entered = start.session
+        self._entered, self._requests = start.session, Requests(start.session, self._provider)
         with ExitStack() as telemetry:
             telemetry.enter_context(start.session.herald.active())
             await self._advance(start.begin)
             self._telemetry = telemetry.pop_all()
 
     async def _step(self, reply: Any) -> Step:
-        from policyloop.loop.model import _checked  # with the SDK, which takes a second to import
+        from policyloop.loop.plain import checked_reply  # with the SDK, which takes a second to import
 
         self._check_running()
         given = plain(reply) if isinstance(reply, Mapping) or hasattr(reply, "model_dump") else {}
         if not {"content", "stop_reason"} <= given.keys():
             raise TypeError(f"step takes the whole Message, with its content and stop_reason, not {reply!r:.80}")
-        return await self._after(lambda: self._session.step(_checked(given)))
+        return await self._after(lambda: self._session.step(checked_reply(given)))
 
     async def _failed(self, error: Exception) -> Step:
         self._check_running()

@@ -1,0 +1,81 @@
+"""What the framework adapters have in common: an engine attached to an agent, and the blocks of a history."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any
+
+from policyloop.core.call import Json
+from policyloop.engine import Engine
+from policyloop.integrations.hosted import Hosted
+from policyloop.loop.events import Listener
+from policyloop.loop.runtime import Runtime
+from policyloop.loop.session import Host
+from policyloop.policy import Policy, load
+
+ContextMaker = Callable[[Any], Mapping[str, Any]]
+
+_TOOL_SETTINGS = ("strict", "inline", "idempotency_key")
+
+
+class Adapter:
+    def __init__(self, engine: Engine, framework: str, context: ContextMaker | None, on_event: Listener | None) -> None:
+        if not isinstance(engine, Engine):
+            raise TypeError(f"pass an Engine, such as Engine.from_file(path), not {type(engine).__name__}")
+        self.engine, self._framework, self._context, self._on_event = engine, framework, context, on_event
+        self._attach(engine.policy)
+
+    def open(self, runtime: Runtime, host: Host, given: Any, history: list[Json], *, in_turn: bool) -> Hosted:
+        """`given` is the framework's own object for a run, from which the policy's context is read."""
+        if (policy := self.engine.policy) is not self._attached:
+            self._attach(policy)
+        if self._context:
+            host.context = self._context(given)
+        elif isinstance(given, Mapping):
+            host.context = {name: given[name] for name in policy.context if name in given}
+        else:
+            host.context = {name: getattr(given, name) for name in policy.context if hasattr(given, name)}
+        host.on_event = self._on_event
+        return Hosted(self.engine.shared, policy, runtime, host, history, in_turn=in_turn)
+
+    def _attach(self, policy: Policy) -> None:
+        self._attached = policy
+        ignored = [
+            f"tools.{pattern}.{name}"
+            for pattern, settings in policy.patterns.items()
+            for name in _TOOL_SETTINGS
+            if name in settings and settings[name].value
+        ]
+        ignored += ["model.retry"] * ([each.name for each in policy.model.retry] != _default_model_retry())
+        ignored += ["mcp.trust_annotations"] * policy.mcp.trust_annotations
+        if ignored:
+            text = f"{self._framework} cannot honour these settings of the policy {policy.name}: {', '.join(ignored)}"
+            warnings.warn(text, stacklevel=4)
+
+
+@cache
+def _default_model_retry() -> list[str]:
+    return [each.name for each in load("builtin:default").model.retry]
+
+
+def text_block(text: str) -> Json:
+    return {"type": "text", "text": text}
+
+
+def use_block(id: str, name: str, input: Json) -> Json:
+    return {"type": "tool_use", "id": id, "name": name, "input": input}
+
+
+def result_block(id: str, content: Any, *, is_error: bool) -> Json:
+    return {"type": "tool_result", "tool_use_id": id, "content": content, **({"is_error": True} if is_error else {})}
+
+
+def file_block(media_type: str, *, data: str = "", url: str = "") -> Json:
+    source = {"type": "url", "url": url} if url else {"type": "base64", "media_type": media_type, "data": data}
+    return {"type": "image" if media_type.startswith("image") else "document", "source": source}
+
+
+def usage_of(all_input: int, output: int, read: int, written: int, details: Mapping[str, Any]) -> Json:
+    """The frameworks count cached tokens as input, and the API does not."""
+    cached = {"cache_read_input_tokens": read, "cache_creation_input_tokens": written, "cache_creation": details}
+    return {"input_tokens": all_input - read - written, "output_tokens": output, "server_tool_use": details, **cached}

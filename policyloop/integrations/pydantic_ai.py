@@ -1,0 +1,256 @@
+"""A policy as a pydantic-ai capability: `Agent(..., capabilities=[PolicyCapability(engine)])`."""
+
+import json
+from collections.abc import Sequence
+from copy import copy
+from dataclasses import replace
+from typing import Any, Self
+
+from pydantic import ValidationError
+
+from policyloop.core.call import Json, text_of
+from policyloop.core.decision import PendingCall
+from policyloop.engine import Engine
+from policyloop.integrations.adapter import (
+    Adapter,
+    ContextMaker,
+    file_block,
+    result_block,
+    text_block,
+    usage_of,
+    use_block,
+)
+from policyloop.integrations.hosted import Hosted, described
+from policyloop.loop.events import Listener
+from policyloop.loop.outcome import RunFailed
+from policyloop.loop.plain import result_content
+from policyloop.loop.prices import provider_of
+from policyloop.loop.runtime import AsyncRuntime
+from policyloop.loop.session import Host
+from policyloop.loop.tools import Tool
+
+try:
+    from pydantic_ai import AgentRunResult, DeferredToolRequests, RunContext, ToolDefinition, exceptions
+    from pydantic_ai import messages as parts
+    from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
+    from pydantic_ai.models import ModelRequestContext
+except ImportError as error:
+    raise ImportError("this needs pydantic-ai: pip install 'policyloop[pydantic-ai]'") from error
+
+_STOP_REASONS = {"length": "max_tokens", "content_filter": "refusal"}
+_FEEDBACK = (exceptions.ModelRetry, exceptions.ToolFailed)
+_BEHIND = {"rule": "engine.order", "reason": "It comes after a call that needs approval."}
+
+
+class PolicyCapability(AbstractCapability[Any]):
+    """The `Outcome` is `result.metadata["outcome"]`. A run that is stopped with no answer raises `RunFailed`.
+
+    The policy's context is read from the run's `deps`, unless `context` is given to make it from them.
+    """
+
+    def __init__(
+        self, engine: Engine, *, context: ContextMaker | None = None, on_event: Listener | None = None
+    ) -> None:
+        self._adapter = Adapter(engine, "pydantic-ai", context, on_event)
+        self._run: Hosted | None = None
+        self._invalid: dict[str, Exception] = {}
+
+    @classmethod
+    def get_serialization_name(cls) -> None:
+        return None
+
+    def get_ordering(self) -> CapabilityOrdering:
+        return CapabilityOrdering(position="outermost")
+
+    async def for_run(self, ctx: RunContext[Any]) -> Self:
+        own = copy(self)
+        own._run, own._invalid = None, {}
+        return own
+
+    async def wrap_run(self, ctx: RunContext[Any], *, handler: Any) -> AgentRunResult[Any]:
+        try:
+            result: AgentRunResult[Any] = await handler()
+            if self._run:
+                paused = isinstance(result.output, DeferredToolRequests)
+                outcome = await self._run.end(_news(result.all_messages()), paused=paused)
+                if outcome.status == "tripped":
+                    raise RunFailed(outcome)
+                result._state.metadata = {**(result.metadata or {}), "outcome": outcome}  # it has no setter
+            return result
+        except BaseException as error:
+            if self._run:
+                await self._run.abandon(error)
+            raise
+
+    async def before_model_request(
+        self, ctx: RunContext[Any], request_context: ModelRequestContext
+    ) -> ModelRequestContext:
+        messages, parameters = request_context.messages, request_context.model_request_parameters
+        run = self._opened(ctx, in_turn=False)
+        run.offer(_tools(ctx))
+        settings = request_context.model_settings or {}
+        run.request.update(max_tokens=settings.get("max_tokens", 4096), system=_system(messages))
+        results = {part.tool_call_id: part for part in messages[-1].parts if isinstance(part, parts.ToolReturnPart)}
+        for call in run.record.turn.calls if run.record.turn else ():
+            if (part := results.get(call.id)) and part.retry and part.retry.cause == "unknown_tool":  # has no hook
+                use = use_block(call.id, part.tool_name, call.given)
+                part.content = (await run.call(use, dict, lambda *_: None)).result()["content"]
+                if ctx.tool_manager and ctx.tool_manager.ctx:  # the policy says how often is too often
+                    ctx.tool_manager.ctx.retries.pop(part.tool_name, None)
+        call_id, addition = await run.before_request(_news(messages))
+        if addition and (part := results.get(call_id)):
+            part.content = _with_text(part, f"{part.model_response_str(wrap_if_error=False)}\n\n{addition}")
+        if outcome := run.record.outcome:
+            if outcome.text is None or parameters.output_mode != "text":
+                raise RunFailed(outcome)
+            raise exceptions.SkipModelRequest(parts.ModelResponse([parts.TextPart(outcome.text)]))
+        if run.wants_summary:
+            request_context.model_settings = {**settings, "tool_choice": "none"}
+        return request_context
+
+    async def after_model_request(
+        self, ctx: RunContext[Any], *, request_context: ModelRequestContext, response: parts.ModelResponse
+    ) -> parts.ModelResponse:
+        run, reply = self._opened(ctx, in_turn=False), _reply(response)
+        outputs = {tool.name for tool in request_context.model_request_parameters.output_tools}
+        if run.wants_summary and (calls := response.tool_calls) and all(call.tool_name in outputs for call in calls):
+            summary = json.dumps(calls[0].args_as_dict())  # an agent with an output type summarizes in that type
+            reply |= {"content": [text_block(summary)], "stop_reason": "end_turn"}
+        await run.replied(reply)
+        return response
+
+    async def wrap_tool_validate(
+        self, ctx: RunContext[Any], *, call: parts.ToolCallPart, tool_def: ToolDefinition, args: Any, handler: Any
+    ) -> Any:
+        """A bad input goes on to the policy, and not to the framework's count of retries."""
+        if tool_def.kind != "function":
+            return await handler(args)
+        read = self._opened(ctx, in_turn=True).referee.gate.read(_call(call))
+        try:
+            return await handler(args if read.given == call.args_as_dict() else read.given)
+        except (ValidationError, *_FEEDBACK) as error:
+            self._invalid[call.tool_call_id] = error
+            return {}
+
+    async def wrap_tool_execute(
+        self, ctx: RunContext[Any], *, call: parts.ToolCallPart, tool_def: ToolDefinition, args: Any, handler: Any
+    ) -> Any:
+        run, invalid = self._opened(ctx, in_turn=True), self._invalid.pop(call.tool_call_id, None)
+        returned: list[tuple[Any, parts.ToolReturnPart, Any]] = []
+
+        async def job(**input: Any) -> Any:
+            value = await _unwrapped(handler, args, invalid)
+            whole = value if isinstance(value, parts.ToolReturn) else parts.ToolReturn(value)
+            part = parts.ToolReturnPart(call.tool_name, whole.return_value, call.tool_call_id)
+            shown = [item for item in whole.content or () if parts.is_multi_modal_content(item)]
+            returned.append((value, part, content := result_content(_content(part, shown))))
+            return content
+
+        def permit(question: PendingCall | None, is_behind: bool) -> bool | None:
+            if ctx.tool_call_approved:
+                return True
+            if question or (is_behind and run.questions):
+                asked = {"rule": question.rule, "reason": question.reason} if question else dict(_BEHIND)
+                raise exceptions.ApprovalRequired(asked)
+            return None
+
+        result = (await run.call(_call(call), job, permit)).result()
+        if result.get("is_error"):
+            raise exceptions.ToolFailed(result["content"])
+        value, part, content = returned[-1]
+        if result["content"] == content:
+            return value
+        capped = _with_text(part, text_of(result["content"]))
+        return replace(value, return_value=capped) if isinstance(value, parts.ToolReturn) else capped
+
+    def _opened(self, ctx: RunContext[Any], *, in_turn: bool) -> Hosted:
+        if self._run is None:
+            provider = provider_of(getattr(ctx.model, "client", ctx.model))
+            host = Host(_tools(ctx), {"model": ctx.model.model_name}, provider=provider)
+            runtime = AsyncRuntime(self._adapter.engine.shared.clock)
+            self._run = self._adapter.open(runtime, host, ctx.deps, _history(ctx.messages), in_turn=in_turn)
+        return self._run
+
+
+async def _unwrapped(handler: Any, args: Any, failure: BaseException | None) -> Any:
+    """The tool's value or its own exception, which the framework has by now wrapped, or counted as one too many."""
+    try:
+        if failure is None:
+            return await handler(dict(args))
+    except (exceptions.ToolRetryError, exceptions.ToolFailedError, exceptions.UnexpectedModelBehavior) as error:
+        failure = error.__cause__ if isinstance(error.__cause__, _FEEDBACK) else error
+    raise failure
+
+
+def _tools(ctx: RunContext[Any]) -> list[Tool]:
+    offered = ctx.tool_manager.tool_defs if ctx.tool_manager else []
+    return [described(each.name, each.description, each.parameters_json_schema) for each in offered]
+
+
+def _with_text(part: parts.ToolReturnPart, text: str) -> Any:
+    return [text, *part.files] if part.files else text
+
+
+def _call(part: parts.ToolCallPart) -> Json:
+    return use_block(part.tool_call_id, part.tool_name, part.args_as_dict())
+
+
+def _block(item: Any) -> Json | None:
+    if isinstance(item, parts.BinaryContent) and (item.is_image or item.media_type == "application/pdf"):
+        return file_block(item.media_type, data=item.base64)
+    if isinstance(item, parts.ImageUrl):
+        return file_block("image", url=item.url)
+    if parts.is_multi_modal_content(item):
+        return text_block(f"(the file {item.identifier})")
+    text = item if isinstance(item, str) else getattr(item, "content", "")
+    return text_block(text) if text.strip() else None
+
+
+def _content(part: parts.ToolReturnPart, shown: Sequence[Any] = ()) -> Any:
+    text, files = part.model_response_str(wrap_if_error=False), [*part.files, *shown]
+    return list(filter(None, map(_block, [text, *files]))) if files else text
+
+
+def _reply(response: parts.ModelResponse) -> Json:
+    """Thinking is left out: it is signed for the exact request, which a letter cannot make again."""
+    blocks = (
+        _call(part) if isinstance(part, parts.ToolCallPart) else _block(part)
+        for part in response.parts
+        if isinstance(part, parts.ToolCallPart | parts.TextPart)
+    )
+    usage, reason = response.usage, _STOP_REASONS.get(response.finish_reason or "")
+    if response.provider_name == "anthropic" and "finish_reason" not in (response.provider_details or {}):
+        reason = "max_tokens"  # a stream that broke off, which the framework takes for whole
+    counts = usage.input_tokens, usage.output_tokens, usage.cache_read_tokens, usage.cache_write_tokens
+    facts = {"model": response.model_name, "stop_reason": reason, "usage": usage_of(*counts, usage.details)}
+    return {"role": "assistant", "content": list(filter(None, blocks)), **facts}
+
+
+def _request(request: parts.ModelRequest) -> Json:
+    results: list[Json] = []
+    said: list[Any] = []
+    for part in request.parts:
+        if isinstance(part, parts.ToolReturnPart) and part.outcome != "interrupted":  # which the run closes itself
+            results.append(result_block(part.tool_call_id, _content(part), is_error=part.outcome != "success"))
+        elif isinstance(part, parts.UserPromptPart):
+            said += [part.content] if isinstance(part.content, str) else part.content
+        elif isinstance(part, parts.RetryFeedbackPart):
+            said.append(part.model_response())
+    return {"role": "user", "content": [*results, *filter(None, map(_block, said))]}
+
+
+def _history(messages: Sequence[parts.ModelMessage]) -> list[Json]:
+    converted = (_reply(each) if isinstance(each, parts.ModelResponse) else _request(each) for each in messages)
+    return [message for message in converted if message["content"]]
+
+
+def _news(messages: Sequence[parts.ModelMessage]) -> list[Json]:
+    start = len(messages)
+    while start and isinstance(messages[start - 1], parts.ModelRequest):
+        start -= 1
+    return _history(messages[start:])
+
+
+def _system(messages: Sequence[parts.ModelMessage]) -> str | None:
+    prompts = [part.content for part in messages[0].parts if isinstance(part, parts.SystemPromptPart)]
+    return "\n\n".join(filter(None, [*prompts, getattr(messages[-1], "instructions", None)])) or None

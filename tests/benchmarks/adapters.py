@@ -1,0 +1,86 @@
+"""What each adapter adds to its framework's CPU a turn. Run it with `python -m tests.benchmarks.adapters`.
+
+Each turn has one call of a sync tool that returns at once, so nothing hides the cost of the policy.
+"""
+
+import argparse
+import asyncio
+from functools import partial
+
+from tests.benchmarks import peers  # isort: skip - it turns the frameworks' telemetry off before they load
+from langchain.agents.middleware import AgentMiddleware
+from pydantic_ai.usage import UsageLimits
+
+from policyloop import Engine
+from policyloop.integrations.langchain import PolicyMiddleware
+from policyloop.integrations.pydantic_ai import PolicyCapability
+from tests.benchmarks.common import (
+    ANSWER,
+    MESSAGES,
+    PROMPT,
+    CannedModel,
+    async_client_of,
+    interleaved,
+    lookup,
+    scratch_store,
+    table,
+)
+
+
+class EmptyHooks(AgentMiddleware):
+    """The hooks that the adapter uses, doing nothing: what LangChain itself charges for them."""
+
+    def wrap_model_call(self, request, handler):
+        return handler(request)
+
+    async def awrap_model_call(self, request, handler):
+        return await handler(request)
+
+    wrap_tool_call, awrap_tool_call = wrap_model_call, awrap_model_call
+
+    def after_agent(self, state, runtime):
+        return None
+
+    async def aafter_agent(self, state, runtime):
+        return None
+
+
+def frameworks(turns, wait):
+    model, engine, limits = CannedModel(turns), Engine(), UsageLimits(request_limit=turns + 1)
+
+    def pydantic_ai(*capabilities):
+        agent = peers.pydantic_agent(async_client_of(model), [lookup], capabilities=capabilities)
+        return lambda: wait(agent.run(PROMPT, usage_limits=limits)).output
+
+    def langchain(is_async, *middleware):
+        graph, state = peers.langchain_agent(model, [lookup], middleware=middleware), {"messages": MESSAGES}
+        return lambda: (wait(graph.ainvoke(state)) if is_async else graph.invoke(state))["messages"][-1].text
+
+    yield "pydantic-ai", {"bare": pydantic_ai(), "ours": pydantic_ai(PolicyCapability(engine))}
+    for name, is_async in (("LangChain, sync", False), ("LangChain, async", True)):
+        layers = {"bare": [], "ours": [PolicyMiddleware(engine)], "empty": [EmptyHooks()]}
+        yield name, {label: langchain(is_async, *middleware) for label, middleware in layers.items()}
+
+
+def finished(job):
+    assert job() == ANSWER
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--turns", type=int, nargs="+", default=[10, 50])
+    parser.add_argument("--sample", type=int, default=500, help="turns to time for each agent and length")
+    options, rows = parser.parse_args(), []
+    with scratch_store(), asyncio.Runner() as loop:
+        for turns in options.turns:
+            for name, jobs in frameworks(turns, loop.get_loop().run_until_complete):
+                jobs = {label: partial(finished, job) for label, job in jobs.items()}
+                times = interleaved(jobs, max(1, options.sample // turns))
+                added = {label: f"{seconds / times['bare'] - 1:+.1%}" for label, seconds in times.items()}
+                each = [f"{times[label] / turns * 1000:.2f}" for label in ("bare", "ours")]
+                rows.append([name, turns, *each, added["ours"], added.get("empty", "")])
+    table("CPU a turn", ["Framework", "Turns", "ms, alone", "ms, with a policy", "Added", "By empty hooks"], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,263 @@
+"""One table of scenarios, on every surface."""
+
+import subprocess
+import sys
+import threading
+from dataclasses import dataclass, field
+
+import pytest
+
+from policyloop import ToolError
+from policyloop.core.call import MAY_HAVE_LANDED, text_of
+from policyloop.testing import ScriptedModel, call, reply
+from tests.support import surfaces
+from tests.support.runs import assert_sendable, engine_for, results, rule
+
+LOOKUP_READS = '[tools.lookup]\neffect = "read"\n'
+KEY = "sk-ant-api03-" + "aB3x" * 20
+DONE, FED, DOUBT = "complete model.end_turn", "feedback engine.feedback", "feedback engine.unknown_write"
+
+
+class Shop:
+    """`ran` lists what really happened. Its faults are raised in turn, after the work is done."""
+
+    def __init__(self, faults):
+        self.ran, self.faults, self.closed = [], list(faults), threading.Event()
+
+    def charge(self, amount: int) -> str:
+        """Charge the card."""
+        return self._work(f"charge {amount}")
+
+    def lookup(self, key: str) -> str:
+        """Look a key up."""
+        return self._work(f"lookup {key}")
+
+    def tag(self, names: list[str]) -> str:
+        """Tag the order."""
+        return self._work(f"tag {'+'.join(names)}")
+
+    def _work(self, what):
+        self.ran.append(what)
+        fault = self.faults.pop(0) if self.faults else None
+        if fault == "hang":
+            self.closed.wait(0.6)
+        elif isinstance(fault, Exception):
+            raise fault
+        return fault or f"did {what}"
+
+
+def charge(amount):
+    return call("charge", {"amount": amount})
+
+
+def lookup(key):
+    return call("lookup", {"key": key})
+
+
+@dataclass
+class Scenario:
+    turns: list
+    decisions: list[str]
+    ran: list[str]
+    policy: str = ""
+    faults: tuple = ()
+    context: dict = field(default_factory=dict)
+    status: str = "completed"
+    heard: tuple = ()  # in the last request's results
+    unheard: tuple = ()
+    is_stored: bool = False
+
+
+SCENARIOS = {
+    "writes run in the order asked": Scenario(
+        [[charge(n) for n in range(6)]], [DONE], [f"charge {n}" for n in range(6)], heard=("did charge 5",)
+    ),
+    "a read waits for the write before it": Scenario(
+        [[charge(1), lookup("a"), charge(2)]], [DONE], ["charge 1", "lookup a", "charge 2"], LOOKUP_READS
+    ),
+    "invalid input never runs": Scenario(
+        [charge("ten"), charge([]), charge(10)], [FED, FED, DONE], ["charge 10"], heard=("invalid_input", "amount")
+    ),
+    "an array sent as text is decoded": Scenario([call("tag", {"names": '["a", "b"]'})], [DONE], ["tag a+b"]),
+    "an unknown tool is fed back": Scenario(
+        [call("chrage", {"amount": 1}), call("chrage", {"amount": 2})], [FED, FED, DONE], [], heard=("unknown_tool",)
+    ),
+    "a cut-off call never runs": Scenario(
+        [reply(charge(1), stop_reason="max_tokens")], [FED, DONE], [], heard=("shorter input",)
+    ),
+    "a read is retried": Scenario(
+        [lookup("a")], ["retry retry.transient", DONE], ["lookup a"] * 2, LOOKUP_READS, (ConnectionResetError(),)
+    ),
+    "an unknown write stops later writes and is refused": Scenario(
+        [[charge(1), charge(2)], charge(1)],
+        [DOUBT, "skip engine.unknown_write", DOUBT, "warn repeated-failure-hint", DONE],
+        ["charge 1"],
+        faults=(TimeoutError(),),
+        heard=(MAY_HAVE_LANDED,),
+    ),
+    "a hung write times out": Scenario(
+        [charge(1)],
+        [DOUBT, DONE],
+        ["charge 1"],
+        '[tools.charge]\ntimeout = "300ms"',
+        ("hang",),
+        heard=(MAY_HAVE_LANDED,),
+    ),
+    "a rule refuses a call by its context": Scenario(
+        [charge(500), charge(5)],
+        ["feedback it", DONE],
+        ["charge 5"],
+        "[context]\nlimit = 1000\n" + rule("tool_call", "feedback", "call.input.amount > context.limit", reason="Big."),
+        context={"limit": 100},
+        heard=("Big.",),
+    ),
+    "a rule sees the reads beside a call": Scenario(
+        [[lookup("a"), lookup("b"), lookup("c")]],
+        ["feedback it", "feedback it", DONE],
+        ["lookup a"],
+        LOOKUP_READS + rule("tool_call", "feedback", "size(run.history) >= 1"),
+    ),
+    "an error gets its hint, and is scrubbed": Scenario(
+        [lookup("a")],
+        ["feedback it", DONE],
+        ["lookup a"],
+        '[hints]\ntry = "Try another than {{ call.input.key }}."\n' + rule("tool_error", "feedback", hint="try"),
+        (ToolError(f"Refused {KEY}.", kind="denied"),),
+        heard=("Try another than a.",),
+        unheard=(KEY,),
+    ),
+    "a result can be a failure": Scenario(
+        [lookup("a")],
+        [FED, DONE],
+        ["lookup a"],
+        "[tools.lookup]\nfailed_when = 'has(result.json.error)'",
+        ('{"error": "no"}',),
+    ),
+    "a long result is capped": Scenario(
+        [lookup("a")],
+        [DONE],
+        ["lookup a"],
+        "[tools.lookup]\nmax_result_chars = 200",
+        ("x" * 5000,),
+        heard=("characters cut",),
+        unheard=("x" * 200,),
+    ),
+    "a tool has a limit of calls": Scenario(
+        [[charge(1), charge(2)]], ["feedback tools.max_calls", DONE], ["charge 1"], "[tools.charge]\nmax_calls = 1"
+    ),
+    "a breaker opens": Scenario(
+        [lookup("a"), lookup("b")],
+        [FED, "feedback tools.breaker", DONE],
+        ["lookup a"],
+        LOOKUP_READS + 'retry = []\nbreaker = { failures = 1, cooldown = "1m" }',
+        (ConnectionResetError(),),
+    ),
+    "a repeated failure gets a hint and then a summary": Scenario(
+        [lookup("a")] * 3,
+        [FED, FED, "warn repeated-failure-hint", FED, "summarize repeated-failure"],
+        ["lookup a"] * 3,
+        faults=(ValueError("no"),) * 3,
+        status="summarized",
+        heard=("has now failed in 2 turns",),
+        is_stored=True,
+    ),
+    "a repeated success gets a hint": Scenario(
+        [lookup("a")] * 3, ["warn repeated-success-hint", DONE], ["lookup a"] * 3, heard=("succeeded in 3 turns",)
+    ),
+    "a trip skips the rest and stores the run": Scenario(
+        [[charge(1), charge(500), charge(2)]],
+        ["trip it", "skip it"],
+        ["charge 1"],
+        rule("tool_call", "trip", "call.input.amount > 100"),
+        status="tripped",
+        is_stored=True,
+    ),
+    "turns run out": Scenario(
+        [charge(1), charge(2), charge(3)],
+        ["summarize budget.max_turns"],
+        ["charge 1", "charge 2"],
+        "[budget]\nmax_turns = 2",
+        status="summarized",
+    ),
+    "tokens run out, cached ones included": Scenario(
+        [reply(charge(1), usage={"cache_read_input_tokens": 30_000, "cache_creation_input_tokens": 30_000})],
+        ["summarize budget.max_total_tokens"],
+        [],
+        "[budget]\nmax_total_tokens = 50_000",
+        status="summarized",
+    ),
+    "dollars run out": Scenario(
+        [reply(charge(n), usage={"input_tokens": 600_000}) for n in range(3)],
+        ["trip budget.max_cost_usd"],
+        ["charge 0"],
+        '[budget]\nmax_cost_usd = 1.0\non_exhausted = "trip"\n'
+        '[prices."claude-sonnet-5-6"]\ninput_mtok = 1\noutput_mtok = 1',
+        status="tripped",
+        is_stored=True,
+    ),
+    "an answer is cut off": Scenario(
+        [reply("It is", stop_reason="max_tokens")], ["truncate model.max_tokens"], [], status="truncated"
+    ),
+}
+
+
+@pytest.mark.parametrize("surface", surfaces.LOOPS, ids=lambda surface: surface.__name__)
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_every_loop_decides_alike(name, surface):
+    scenario = SCENARIOS[name]
+    shop, model, engine = Shop(scenario.faults), ScriptedModel([*scenario.turns, "Done."]), engine_for(scenario.policy)
+    outcome = surface(engine, model, [shop.charge, shop.lookup, shop.tag], scenario.context)
+    shop.closed.set()
+
+    assert model.rejected == []
+    assert [f"{each.action} {each.rule}" for each in outcome.decisions] == scenario.decisions
+    assert (outcome.status, shop.ran) == (scenario.status, scenario.ran)
+    heard = "\n".join(text_of(result["content"]) for result in results(model.requests[-1]["messages"]))
+    assert [text for text in scenario.heard if text not in heard] == []
+    assert [text for text in scenario.unheard if text in heard] == []
+    assert_sendable(outcome.messages)
+    assert bool(outcome.dead_letter_id) == scenario.is_stored
+
+
+@pytest.mark.parametrize("surface", surfaces.LOOPS, ids=lambda surface: surface.__name__)
+def test_reads_run_together(surface):
+    barrier = threading.Barrier(3, timeout=10)
+
+    def lookup(key: str) -> int:
+        return barrier.wait()
+
+    model = ScriptedModel([[call("lookup", {"key": key}) for key in "abc"], "Done."])
+    assert surface(engine_for(LOOKUP_READS), model, [lookup], {}).failed_calls == []
+
+
+@pytest.mark.parametrize("surface", surfaces.LOOPS, ids=lambda surface: surface.__name__)
+def test_the_summary_is_asked_for_with_no_tool_allowed(surface):
+    shop, model = Shop(()), ScriptedModel([charge(1)], summary="So far, one charge.")
+    outcome = surface(engine_for("[budget]\nmax_turns = 1"), model, [shop.charge], {})
+    assert outcome.text == "So far, one charge."
+    assert "no more tools can be called" in str(model.requests[-1]["messages"][-1])
+    assert model.requests[-1]["tools"] == model.requests[0]["tools"]
+
+
+@pytest.mark.parametrize("surface", surfaces.LOOPS, ids=lambda surface: surface.__name__)
+def test_the_engine_resumes_a_letter_from_any_loop(surface):
+    shop, engine = Shop((None, TimeoutError())), engine_for(rule("tool_error", "trip"))
+    tripped = surface(engine, ScriptedModel([charge(1), charge(2)]), [shop.charge], {})
+    model = ScriptedModel([charge(2), charge(3), "Done."])
+    outcome = engine.resume(model.client(), tripped.dead_letter_id, tools=[shop.charge])
+    assert (outcome.status, model.rejected, shop.ran) == ("completed", [], ["charge 1", "charge 2", "charge 3"])
+
+
+def test_importing_the_package_and_making_an_engine_loads_no_extra():
+    extras = "langchain langchain_core langgraph pydantic_ai mcp opentelemetry psycopg pika boto3 anthropic"
+    program = f"import sys, policyloop; policyloop.Engine(); print(*sys.modules.keys() & {extras.split()})"
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout == "\n"
+
+
+@pytest.mark.parametrize(("module", "extra"), [("pydantic_ai", "pydantic-ai"), ("langchain", "langchain")])
+def test_a_missing_extra_names_its_install_command(module, extra):
+    program = f"import sys; sys.modules['{module}'] = None; import policyloop.integrations.{module}"
+    assert (
+        f"pip install 'policyloop[{extra}]'"
+        in subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr
+    )
