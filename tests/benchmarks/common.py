@@ -42,6 +42,9 @@ class CannedModel:
         ]
         self._replies = [[_served(step, stream) for stream in (False, True)] for step in (*steps, ANSWER)]
 
+    def body(self, turns_taken):
+        return self._replies[turns_taken][False][1]
+
     def handler(self, request):
         body = request.content
         at = body.rfind(_ID) + len(_ID)  # the last call's id says which turn this is
