@@ -7,9 +7,12 @@ from collections.abc import Callable
 from importlib import import_module, util
 from pathlib import Path
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
+
+if TYPE_CHECKING:
+    from policyloop.policy import Policy
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -45,6 +48,21 @@ def output_format(*choices: str) -> Callable[[F], F]:
     choices = choices or ("text", "json")
     kind = click.Choice(choices, case_sensitive=False)
     return click.option("--output-format", type=kind, default=choices[0], show_default=True)
+
+
+def parse_context(pairs: tuple[str, ...], policy: "Policy") -> dict[str, Any]:
+    """`--context KEY=VALUE` options, each read as the type that the policy declares."""
+    context: dict[str, Any] = {}
+    for pair in pairs:
+        key, equals, text = pair.partition("=")
+        if not equals:
+            raise Problem(f"--context takes KEY=VALUE, not {pair}")
+        kind = policy.context[key].type if key in policy.context else "string"
+        try:
+            context[key] = text if kind == "string" else json.loads(text.lower() if kind == "bool" else text)
+        except ValueError:
+            raise Problem(f"--context {key} must be of type {kind}, written as JSON, not {text}") from None
+    return context
 
 
 def load_module(name: str) -> ModuleType:

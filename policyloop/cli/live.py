@@ -37,7 +37,7 @@ def setup_mistakes() -> Iterator[None]:
 
     try:
         yield
-    except (ValueError, TypeError, StoreError, ImportError) as error:
+    except (ValueError, TypeError, StoreError, ImportError, OSError) as error:
         raise Problem(str(error)) from error
     except anthropic.APIStatusError as error:
         raise Problem(f"the API refused the first request: {error.message}") from error

@@ -7,11 +7,10 @@ from typing import Any
 
 import click
 
-from policyloop.cli.common import Problem, echo, echo_json, load_tools, output_format, printable
+from policyloop.cli.common import Problem, echo, echo_json, load_tools, output_format, parse_context, printable
 from policyloop.cli.live import MODEL, View, claude, setup_mistakes
 from policyloop.engine import Engine
 from policyloop.loop.outcome import Outcome
-from policyloop.policy import Policy
 
 
 @click.command("run")
@@ -50,7 +49,7 @@ def command(
         host: dict[str, Any] = {"tools": tools, "on_event": View(err=True)}
         request |= {"system": system} if system else {}
         messages = [{"role": "user", "content": prompt}]
-        outcome = engine.run(client, messages=messages, context=_context(pairs, engine.policy), **host, **request)
+        outcome = engine.run(client, messages=messages, context=parse_context(pairs, engine.policy), **host, **request)
         while outcome.pending and sys.stdin.isatty():
             outcome = engine.resume(client, outcome.state, approvals=_approvals(outcome), **host)
     if output_format == "json":
@@ -60,20 +59,6 @@ def command(
     elif outcome.pending:
         echo(f"A call needs approval, and there is no terminal to ask. The run is {outcome.state['id']}.", err=True)
     sys.exit(0 if outcome.status == "completed" else 1)
-
-
-def _context(pairs: tuple[str, ...], policy: Policy) -> dict[str, Any]:
-    context: dict[str, Any] = {}
-    for pair in pairs:
-        key, equals, text = pair.partition("=")
-        if not equals:
-            raise Problem(f"--context takes KEY=VALUE, not {pair}")
-        kind = policy.context[key].type if key in policy.context else "string"
-        try:
-            context[key] = text if kind == "string" else json.loads(text.lower() if kind == "bool" else text)
-        except ValueError:
-            raise Problem(f"--context {key} must be of type {kind}, written as JSON, not {text}") from None
-    return context
 
 
 def _approvals(outcome: Outcome) -> dict[str, bool]:

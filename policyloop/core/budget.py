@@ -2,7 +2,8 @@
 
 import math
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from policyloop.core.usage import Charge, Price, charges
@@ -26,6 +27,7 @@ class Meter:
         """`seconds` is the time that the parent's tool call has left."""
         self.facts: RunFacts = RunFacts(cost=self.cost, depth=parent.facts.depth + 1 if parent else 0)
         self.turns = 0
+        self.is_abandoned = False
         self.calls_by_tool: dict[str, int] = {}
         self.ledger: list[Charge] = []
         self.grant: dict[str, float] = {}
@@ -73,9 +75,13 @@ class Meter:
     def cost(self) -> float:
         if self._priced < len(self.ledger):
             with self._lock:
-                self._dollars += sum(map(self._price, self.ledger[self._priced :]))
+                self._dollars = self.cost_later()()
                 self._priced = len(self.ledger)
         return self._dollars
+
+    def cost_later(self) -> Callable[[], float]:
+        """The cost as it stands, priced on demand. Unlike the meter, it can be copied and pickled."""
+        return partial(_cost, self._dollars, self._price, self.ledger[self._priced :])
 
     def time_left(self) -> float:
         return self.limits["max_duration"] - self.facts.seconds
@@ -84,6 +90,8 @@ class Meter:
         """Time, tokens or dollars that are used up: nothing more may start."""
         if self.time_left() <= 0:
             return self._spent("max_duration")
+        if self._ancestors and any(meter.is_abandoned for meter in self._ancestors):
+            return "engine.cancelled", "The run that started this one was cancelled."
         return next((meter._spent(name) for meter, name, left in self._balances() if left <= 0), None)
 
     def blocks_call(self) -> Spent | None:
@@ -100,6 +108,8 @@ class Meter:
         return self.overdrawn() or (self._lacks_room(new_tokens, turn_first=True) if self._summarizes else None)
 
     def affords_summary(self, new_tokens: int) -> bool:
+        if any(meter.turns >= meter.limits["max_turns"] for meter in self._ancestors):
+            return False  # the one request more is the ancestor's own
         return not (self.overdrawn() or self._lacks_room(new_tokens, turn_first=False))
 
     def _lacks_room(self, new_tokens: int, *, turn_first: bool) -> Spent | None:
@@ -125,6 +135,11 @@ class Meter:
     def _spent(self, name: str) -> Spent:
         return f"budget.{name}", f"The run has used its budget of {self.limits[name]:,.10g} {UNITS[name]}."
 
+    def no_larger(self, rule: str, before: Mapping[str, float]) -> Spent | None:
+        """The limit that stopped a run, if it has not been raised since."""
+        name = rule.removeprefix("budget.")
+        return self._spent(name) if name != rule and self.limits.get(name, 0) <= before.get(name, -1) else None
+
     def extend(self, grant: Mapping[str, float]) -> None:
         for name, amount in grant.items():
             self.grant[name] = self.grant.get(name, 0) + amount
@@ -133,6 +148,8 @@ class Meter:
     def dump(self) -> dict[str, Any]:
         return {
             **{name: getattr(self.facts, name) for name in _COUNTS},
+            "depth": self.facts.depth,
+            "limits": {name: limit for name, limit in self.limits.items() if limit < math.inf},
             "turns_charged": self.turns,
             "calls_by_tool": dict(self.calls_by_tool),
             "ledger": [list(charge) for charge in self.ledger],
@@ -149,6 +166,10 @@ class Meter:
         self._priced, self._dollars = saved["priced"]
         self._last = self.ledger[-1] if self.ledger else self._last
         self.extend(saved["grant"])
+
+
+def _cost(dollars: float, price: Price, unpriced: list[Charge]) -> float:
+    return dollars + sum(map(price, unpriced))
 
 
 def _or_infinite(limit: float | None) -> float:

@@ -16,14 +16,17 @@ Scrub = Callable[[str], str]
 MAY_HAVE_LANDED = "The outcome is unknown: the call may have taken effect."
 INTERRUPTED = "The call was interrupted before it gave a result."
 _NEVER_BEGAN = "The call was not run, because the run was interrupted first."
+MAX_BASE64_CHARS = {"image": 5 * 2**20, "document": 24 * 2**20}  # one larger would make the history unsendable
 
 
 class Signature(NamedTuple):
     """What the core knows of a tool, beyond its policy."""
 
     schema: InputSchema | None = None
-    defaults: Json = {}  # noqa: RUF012 - never changed
+    defaults: Json | None = None  # the schema again, if it has any default
     effect: Effect | None = None  # what the tool says of itself, which counts only if the policy trusts it
+    parse: Callable[[Json], Json] | None = None  # the input as the tool's own types read it
+    wants_key: bool = False
 
 
 @dataclass(slots=True, kw_only=True)
@@ -126,6 +129,27 @@ def capped(text: str, limit: int, missing: int = 0) -> str:
 
 
 def capped_content(content: Content, limit: int) -> Content:
-    if not isinstance(content, str) and len(text := text_of(content)) > limit:
-        return [{"type": "text", "text": capped(text, limit)}, *(part for part in content if part["type"] != "text")]
-    return capped(content, limit) if isinstance(content, str) else content
+    if isinstance(content, str):
+        return capped(content, limit)
+    blocks = [_sendable_block(block) for block in content]
+    texts = [_readable(block) for block in blocks]
+    if sum(map(len, texts)) <= limit:
+        return blocks
+    others = [block for block, text in zip(blocks, texts, strict=True) if not text]
+    return [{"type": "text", "text": capped("\n".join(filter(None, texts)), limit)}, *others]
+
+
+def _readable(block: Json) -> str:
+    """All the text in a block, a document's and a search result's too."""
+    source = block["source"] if isinstance(block.get("source"), dict) else {}
+    inner = source.get("data") if source.get("type") == "text" else source.get("content", block.get("content"))
+    if isinstance(inner, list):
+        return "\n".join(_readable(each) for each in inner if isinstance(each, dict))
+    return str(block.get("text") or inner or "")
+
+
+def _sendable_block(block: Json) -> Json:
+    source = block["source"] if block["type"] in MAX_BASE64_CHARS else {}
+    if source.get("type") == "base64" and len(source.get("data", "")) > MAX_BASE64_CHARS[block["type"]]:
+        return {"type": "text", "text": f"[This {block['type']} was left out: it is larger than the API accepts.]"}
+    return block

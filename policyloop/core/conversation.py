@@ -27,7 +27,7 @@ def has_thinking(messages: list[Json]) -> bool:
 class Conversation:
     def __init__(self, messages: list[Json], effect_of: Callable[[str], Effect]) -> None:
         """Calls that `messages` leaves unanswered are closed as interrupted."""
-        self.messages = list(_closed(messages, effect_of))
+        self.messages = list(_closed(_without_stale_server_calls(messages), effect_of))
         self._ids = {use["id"] for message in self.messages for use in of_type("tool_use", message["content"])}
 
     def doubtful_writes(self) -> Iterator[Json]:
@@ -62,7 +62,7 @@ class Conversation:
         latest = True
         for message in reversed(self.messages):
             blocks = blocks_of(message["content"])
-            if message["role"] == "user" and any(block["type"] != "tool_result" for block in blocks):
+            if _is_prompt(message):
                 return False
             for block in reversed(blocks):
                 resolved.add(block.get("tool_use_id"))
@@ -86,6 +86,28 @@ class Conversation:
             result = self.messages[-1]["content"][-1]
             result["content"] = with_note(result["content"], text)
         return unsent
+
+
+def _is_prompt(message: Json) -> bool:
+    return message["role"] == "user" and any(block["type"] != "tool_result" for block in blocks_of(message["content"]))
+
+
+def _without_stale_server_calls(messages: list[Json]) -> list[Json]:
+    """A run can end while a server tool is under way. The API takes no new prompt after such a call."""
+    last = next((index for index in reversed(range(len(messages))) if _is_prompt(messages[index])), 0)
+    blocks = [block for message in messages[:last] for block in blocks_of(message["content"])]
+    stale = {block["id"] for block in blocks if block["type"] in _SERVER_CALLS}
+    if not (stale := stale - {block.get("tool_use_id") for block in blocks}):
+        return messages
+
+    def kept(block: Json) -> Json:
+        is_orphan = (block.get("caller") or {}).get("tool_id") in stale
+        return {key: value for key, value in block.items() if key != "caller" or not is_orphan}
+
+    contents = (
+        [kept(block) for block in blocks_of(each["content"]) if block.get("id") not in stale] for each in messages
+    )
+    return [{**each, "content": content} for each, content in zip(messages, contents, strict=True) if content]
 
 
 def _closed(messages: list[Json], effect_of: Callable[[str], Effect]) -> Iterator[Json]:

@@ -3,11 +3,23 @@
 import hashlib
 import json
 from collections.abc import Iterable
+from datetime import datetime
+from decimal import Decimal
 from typing import Any
 
 from policyloop.policy import Fingerprint
 
-_canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":"), default=str).encode
+
+def _spelling(value: Any) -> Any:
+    """One spelling for each of the values that a typed tool's input is read as."""
+    if isinstance(value, Decimal):
+        return str(value.normalize())
+    if isinstance(value, datetime) and value.tzinfo:
+        return value.timestamp()
+    return sorted(map(digest, value)) if isinstance(value, set | frozenset) else str(value)
+
+
+_canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":"), default=_spelling).encode
 
 
 def digest(*values: Any) -> str:
@@ -34,6 +46,12 @@ def identifying(input: dict[str, Any], rule: Fingerprint) -> Any:
     for path in rule.ignore:
         input = _without(input, path.split("."))
     return input
+
+
+def without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(key): without_nulls(item) for key, item in value.items() if item is not None}
+    return [without_nulls(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def value_at(value: Any, steps: Iterable[str]) -> Any:

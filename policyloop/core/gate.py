@@ -1,13 +1,16 @@
 """Decides whether a call may run: its input, the budget, earlier writes, the rules, a person's word, the breaker."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
+from policyloop.cel import CelError
 from policyloop.core.breaker import Breakers
 from policyloop.core.budget import Meter, Spent
 from policyloop.core.call import Call, Json, Signature, Turn
 from policyloop.core.decision import Action, PendingCall
-from policyloop.core.fingerprint import digest, identifying
+from policyloop.core.defaults import filled
+from policyloop.core.fingerprint import digest, identifying, without_nulls
 from policyloop.core.judge import Judge, Match
 from policyloop.core.memory import Loops, Memory
 from policyloop.core.violation import as_json, nearest
@@ -41,7 +44,7 @@ class Gate:
     ) -> None:
         """With no `tools`, every name and input passes."""
         self.tools = tools
-        self._twins: dict[int, tuple[Json, str]] = {}
+        self.twins: dict[int, tuple[Json, set[str]]] = {}  # the aliases of earlier writes, by their identity
         self._judge, self._meter, self._memory, self._loops, self._breakers = judge, meter, memory, loops, breakers
 
     def policy_of(self, tool: str) -> ToolPolicy:
@@ -53,7 +56,7 @@ class Gate:
         """A `tool_use` block as a call, already answered if it is invalid."""
         name, given = block["name"], block.get("input")
         signature = _ANY_INPUT if self.tools is None else self.tools.get(name)
-        schema, defaults, _ = signature or _ANY_INPUT
+        schema, defaults, *_ = signature or _ANY_INPUT
         policy = self.policy_of(name)
         given, violations = schema.check(given) if schema and not cut_off else (given, [])
         input = given if isinstance(given, dict) and not cut_off else {}
@@ -65,10 +68,9 @@ class Gate:
             turn=self._meter.facts.turn,
             given=input,
         )
-        if defaults:
-            # A null default stays out, so that `has()` still tells whether an optional field was given.
-            call.input = {**{key: value for key, value in defaults.items() if value is not None}, **input}
-        call.fingerprint = self._fingerprint(call, {**defaults, **input} if defaults else input)
+        if defaults and not violations:
+            call.input = filled(input, defaults, defaults)
+        call.fingerprint = self._fingerprint(call)
         if cut_off:
             self._reject(call, "invalid_input", "The reply was cut off at max_tokens, so the call was not run.")
             self.note(call, "cut-off")
@@ -181,25 +183,45 @@ class Gate:
                 self.note(call, "outcome-unknown")
 
     def _is_doubted(self, call: Call) -> bool:
-        if not (writes := list(self._memory.unknown_writes)) or call.tool.effect != "write":
-            return False
-        name, known = call.tool.name, self._twins
-        self._twins = {id(write): known.get(id(write)) or (write, self._twin(write)) for write in writes}
-        return any(
-            write["tool"] == name and (fingerprint == call.fingerprint or write["input"] == call.input)
-            for write, fingerprint in self._twins.values()
-        )
+        return call.tool.effect == "write" and self._twin_in(self._memory.unknown_writes, call) is not None
 
-    def _twin(self, write: Json) -> str:
-        """An earlier write's fingerprint, under this policy and these tools."""
-        return self.read({"id": "", "name": write["tool"], "input": write["input"]}).fingerprint
+    def _twin_in(self, writes: list[Json], call: Call) -> Json | None:
+        """The earlier write that is the same as this call, under this policy and these tools."""
+        aliases = None
+        for write in [each for each in writes if each["tool"] == call.tool.name]:
+            if id(write) not in self.twins:
+                twin = self.read({"id": "", "name": write["tool"], "input": write["input"]})
+                self.twins[id(write)] = write, self._aliases(twin)
+            aliases = aliases or self._aliases(call)
+            if write["input"] == call.input or not aliases.isdisjoint(self.twins[id(write)][1]):
+                return write
+        return None
+
+    def _aliases(self, call: Call) -> set[str]:
+        """Calls are the same if their fingerprints are, or what the tool would get, or the policy's keys."""
+        policy, read = call.policy, call.input
+        with suppress(Exception):  # the tool's own validators, which may raise anything
+            read = parse(call.given) if (parse := self._signature(call).parse) else read
+        aliases = {call.fingerprint, digest(identifying(without_nulls(read), policy.fingerprint))}
+        with suppress(CelError):
+            aliases |= (
+                {digest("key", key.evaluate(self._judge.about(call)))} if (key := policy.idempotency_key) else set()
+            )
+        return aliases
+
+    def _signature(self, call: Call) -> Signature:
+        return self.tools.get(call.tool.name, _ANY_INPUT) if self.tools else _ANY_INPUT
 
     def _has_key(self, call: Call) -> bool:
+        """Give the call its idempotency key: the same until it succeeds, even if it is asked for under a new id."""
         if program := call.policy.idempotency_key:
             key = self._judge.value("idempotency_key", program, self._judge.about(call), call, "")
             call.idempotency_key = key if isinstance(key, str) else digest(key)[:32]
             if not call.idempotency_key:
                 self._refuse(call, Verdict("feedback", "tools.idempotency_key", "It has no idempotency key."))
+        elif self._signature(call).wants_key:
+            earlier = self._twin_in(self._memory.open_keys, call)
+            call.idempotency_key = earlier["key"] if earlier else self._memory.new_key(call)
         return call.status == "new"
 
     def _breaker_is_open(self, call: Call, now: float) -> bool:
@@ -211,8 +233,8 @@ class Gate:
         call.error = ErrorFacts("unavailable", message=message, breaker_open=True, retry_after_seconds=wait)
         return True
 
-    def _fingerprint(self, call: Call, input: Json) -> str:
-        rule = call.policy.fingerprint
+    def _fingerprint(self, call: Call) -> str:
+        rule, input = call.policy.fingerprint, call.input
         if rule.key:
             return digest(
                 call.tool.name, self._judge.value("fingerprint.key", rule.key, self._judge.about(call), call, input)

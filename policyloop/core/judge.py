@@ -33,7 +33,7 @@ class Judge:
 
     def clean(self, text: str, limit: int) -> str:
         """Error text, fit for history. It is scrubbed before it is capped, or the cut could disguise a secret."""
-        if len(text) > 2 * (reach := limit + _LONGEST_SECRET):  # the middle will go, so it need not be read
+        if len(text) > 2 * (reach := limit // 2 + _LONGEST_SECRET):  # the middle will go, so it need not be read
             head, tail = self.scrub(text[:reach])[:-_LONGEST_SECRET], self.scrub(text[-reach:])[_LONGEST_SECRET:]
             return capped(head + tail, limit, missing=len(text) - len(head) - len(tail))
         return text and capped(self.scrub(text), limit)

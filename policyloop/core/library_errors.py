@@ -10,10 +10,11 @@ from traceback import walk_tb
 from typing import Any
 
 from policyloop.core.fault import Fault, ToolError
-from policyloop.core.violation import as_text, field_path
+from policyloop.core.violation import field_path
 
 _MAX_BODY_CHARS = 1000
 _MAX_RETRY_AFTER = 365 * 86400.0
+_HTTP_CLIENTS = ("httpx", "aiohttp", "urllib3")
 
 FAILED = Fault()
 INVALID = Fault("invalid_input")
@@ -166,8 +167,8 @@ def _validation(exc: Any) -> Fault | None:
         return None
     errors = exc.errors()
     message = "; ".join(f"{field_path(each['loc']) or 'input'}: {each['msg']}" for each in errors[:20])
-    value = "" if errors[0]["type"].startswith("missing") else as_text(errors[0].get("input", ""))
-    return replace(INVALID, code=errors[0]["type"], message=message, field=field_path(errors[0]["loc"]), value=value)
+    # The value is left for the referee to read from the call: here it may be the tool's own, and secret.
+    return replace(INVALID, code=errors[0]["type"], message=message, field=field_path(errors[0]["loc"]))
 
 
 def _rpc(exc: Any) -> Fault | None:
@@ -292,8 +293,11 @@ def _transport(exc: BaseException) -> Fault | None:
     fault = _CLASSES.get(name) or _ERRNOS.get(code)
     if name == "URLError" and not isinstance(attribute(exc, "reason"), OSError):
         return FAILED
+    frames = [(frame.f_globals.get("__name__"), frame.f_code.co_name) for frame, _ in walk_tb(exc.__traceback__)]
+    if fault is None and isinstance(exc, ValueError):  # `response.json()` on a gateway's error page
+        is_reply = any(each == "json" and str(module).startswith(_HTTP_CLIENTS) for module, each in frames)
+        return BROKE_OFF if is_reply else None
     if fault is None:
         return replace(FAILED, code=code) if code else None
-    frames = [(frame.f_globals.get("__name__"), frame.f_code.co_name) for frame, _ in walk_tb(exc.__traceback__)]
     connecting = frames[-1:] in ([("socket", "create_connection")], [("ssl", "do_handshake")])
     return replace(fault, code=code, may_have_landed=fault.may_have_landed and not connecting)

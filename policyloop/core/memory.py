@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import dataclass, field
+from copy import copy
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from policyloop.core.call import Call, Json
@@ -18,44 +19,55 @@ class Memory:
     history: list[PastCall] = field(default_factory=list)
     # Kept as inputs and not as fingerprints, which a later policy may compute differently.
     unknown_writes: list[Json] = field(default_factory=list)
+    open_keys: list[Json] = field(default_factory=list)  # given to calls that have not succeeded yet
     writes_done: Counter[str] = field(default_factory=Counter)
 
     def remember(self, call: Call) -> None:
         self.history.append(call.past())
         if call.unknown:
             self.doubt(call.tool.name, call.input)
-        elif call.status == "ok" and call.tool.effect != "read":
+        if call.tool.effect == "read":
+            return
+        if key := call.idempotency_key:
+            self.open_keys[:] = [each for each in self.open_keys if each["key"] != key]
+        if call.status == "ok":
             self.writes_done[call.fingerprint] += 1
+        elif key:
+            self.open_keys.append({"tool": call.tool.name, "input": call.input, "key": key})
 
     def doubt(self, tool: str, input: Json) -> None:
         if (write := {"tool": tool, "input": input}) not in self.unknown_writes:
             self.unknown_writes.append(write)
 
-    def share_doubts(self, parent: "Memory") -> None:
-        """Or a sub-agent that is started twice could repeat a write."""
+    def join(self, parent: "Memory") -> None:
+        """A sub-agent's writes are its parent's, or one that is started twice could repeat them."""
         for write in self.unknown_writes:
             parent.doubt(**write)
         self.unknown_writes = parent.unknown_writes
+        if not self.history:
+            self.conversation_id = parent.conversation_id
+            self.open_keys, self.writes_done = parent.open_keys, parent.writes_done
 
-    def idempotency_key(self, call: Call) -> str:
-        """The same until the call succeeds, even if the model asks again under a new id."""
+    def new_key(self, call: Call) -> str:
         return digest(self.conversation_id, call.fingerprint, self.writes_done[call.fingerprint])[:32]
 
     def dump(self, unsettled: Iterable[Call] = ()) -> Json:
-        after = Memory(self.conversation_id, [*self.history], [*self.unknown_writes], self.writes_done.copy())
+        after = Memory(**{each.name: copy(getattr(self, each.name)) for each in fields(self)})
         for call in unsettled:
             after.remember(call)
         return {
             "conversation_id": after.conversation_id,
             "history": [[past.tool, past.input, past.ok, past.outcome_unknown] for past in after.history],
             "unknown_writes": after.unknown_writes,
+            "open_keys": after.open_keys,
             "writes_done": dict(after.writes_done),
         }
 
     @classmethod
     def load(cls, saved: Mapping[str, Any]) -> "Memory":
         history = [PastCall(*past) for past in saved["history"]]
-        return cls(saved["conversation_id"], history, list(saved["unknown_writes"]), Counter(saved["writes_done"]))
+        lists = list(saved["unknown_writes"]), list(saved["open_keys"])
+        return cls(saved["conversation_id"], history, *lists, Counter(saved["writes_done"]))
 
 
 class Loops:

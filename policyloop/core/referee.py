@@ -215,10 +215,11 @@ class Referee:
         for index, past in enumerate(memory.history):
             (reads if self.gate.policy_of(past.tool).effect == "read" else others).append(index)
         memory.history[:] = [memory.history[index] for index in sorted(reads[-keep:] + others[-keep:])]
-        for log in (memory.unknown_writes, self.judge.decisions, self.failed_calls, self.journal):
+        for log in (memory.unknown_writes, memory.open_keys, self.judge.decisions, self.failed_calls, self.journal):
             del log[:-keep]
         keep_last(memory.writes_done, keep)
         self.loops.forget(keep)
+        self.gate.twins.clear()
 
     def _could_end(self, action: str) -> bool:
         """Whether an action still counts: once the run is ending, only a trip can overrule a summary."""

@@ -116,7 +116,7 @@ class Executor:
         return referee.retry(call)
 
     def _context(self, call: Call, timeout: float) -> CallContext:
-        key = call.idempotency_key or self.referee.memory.idempotency_key(call)
+        key = call.idempotency_key
         context = copied(self.referee.judge.run["context"])
         return CallContext(
             key, time.monotonic() + timeout, context, self.deps, self.referee.run_id, call.id, call.attempt

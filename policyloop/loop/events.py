@@ -86,6 +86,7 @@ class Herald:
         self, listener: Listener | None, runtime: Runtime, run_id: str, scrubber: Callable[[], Scrubber]
     ) -> None:
         self.listener = listener
+        self.patience = math.inf
         self.watch: Watch | None = None
         self._runtime, self._run_id, self._scrubber = runtime, run_id, scrubber
         self._unawaited: deque[Awaitable[object]] = deque()
@@ -106,7 +107,7 @@ class Herald:
     async def flush(self) -> None:
         """Wait for an async listener to hear all that was emitted."""
         while self._unawaited:
-            _, error = await self._runtime.call(self._unawaited.popleft, copy_context(), math.inf, here=True)
+            _, error = await self._runtime.call(self._unawaited.popleft, copy_context(), self.patience, here=True)
             if error:
                 self.warn(f"on_event raised {error!r}")
 

@@ -1,11 +1,13 @@
 """Reads a tool's description and input schema off a typed function."""
 
 import inspect
+import json
+import re
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from typing import Annotated, Any
 from weakref import WeakKeyDictionary
 
@@ -14,6 +16,9 @@ import pydantic
 from pydantic.json_schema import GenerateJsonSchema
 
 from policyloop.core.call import Json
+
+# They go into the schema, so the description need not repeat them.
+_PARAMETER_DOCS = re.compile(r"^(?:(?:Args|Arguments|Parameters):|:(?:param|type) .*)(?:\n+[ \t]+.*)*\n*", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -33,20 +38,23 @@ class Function:
     """All that is slow to work out about a function. It holds no reference to it, so that it can be cached weakly."""
 
     def __init__(self, fn: Callable[..., Any]) -> None:
-        inner = fn.func if isinstance(fn, partial) else fn
-        inner = inner if inspect.isroutine(inner) else type(inner).__call__ if not inspect.isclass(inner) else inner
-        bound = fn.keywords if isinstance(fn, partial) else {}  # what the host fixed is not the model's to set
-        self.is_async = inspect.iscoroutinefunction(inner)
-        self._doc = docstring_parser.parse(inspect.getdoc(fn if not isinstance(fn, partial) else fn.func) or "")
-        self.description = "\n\n".join(filter(None, (self._doc.short_description, self._doc.long_description)))
-        scope = getattr(inspect.unwrap(inner), "__globals__", {})
+        self.bound = frozenset(fn.keywords if isinstance(fn, partial) else ())  # the host's to set, not the model's
+        target = fn.func if isinstance(fn, partial) else fn
+        inner = inspect.unwrap(target)
+        if not (inspect.isroutine(inner) or inspect.isclass(inner)):
+            inner = type(inner).__call__
+        self.is_async = inspect.iscoroutinefunction(target) or inspect.iscoroutinefunction(type(target).__call__)
+        text = inspect.getdoc(target) or ""
+        self._doc = docstring_parser.parse(text)
+        self.description = _PARAMETER_DOCS.sub("", text).strip()
+        scope = {**getattr(inner, "__globals__", {}), **_classes_in(getattr(target, "__self__", target))}
         self._parameters: list[inspect.Parameter] = []
         self.context_parameter = ""
         for name, parameter in inspect.signature(fn).parameters.items():
             hint = _resolved(parameter.annotation, scope)
             if CallContext in (hint, *typing.get_args(hint)):
                 self.context_parameter = name
-            elif name not in bound and parameter.kind is not parameter.VAR_POSITIONAL:
+            elif name not in self.bound and parameter.kind is not parameter.VAR_POSITIONAL:
                 self._parameters.append(parameter.replace(annotation=hint))
         self._schema: Json | None = None
 
@@ -78,16 +86,26 @@ class Function:
                 if "properties" in node:
                     node.setdefault("additionalProperties", False)
             # A default that is the function's own is left for it to apply: it may be a sentinel.
-            own = {each.name for each in self._parameters if not isinstance(each.default, pydantic.fields.FieldInfo)}
-            self._fields = [(key, str(info.alias), info.alias in own) for key, info in self._model.model_fields.items()]
+            self._fields = [
+                (f"p{index}", each.name, not isinstance(each.default, pydantic.fields.FieldInfo))
+                for index, each in enumerate(self._parameters)
+                if each.kind is not each.VAR_KEYWORD
+            ]
             self._schema = schema
         return self._schema
 
     def arguments(self, input: Json) -> Json:
         """A valid input with the types that the function declares: models, enums, UUIDs, dates."""
-        parsed = self._model.model_validate(input)
-        typed = {name: getattr(parsed, key) for key, name, own in self._fields if name in input or not own}
+        parsed = self._model.model_validate_json(json.dumps(input))
+        given = parsed.model_fields_set
+        typed = {name: getattr(parsed, key) for key, name, own in self._fields if key in given or not own}
         return {**(parsed.model_extra or {}), **typed}
+
+    def values(self, input: Json) -> Json:
+        """An input with every default, and with its values read, so that two spellings of one compare equal."""
+        self.schema()
+        parsed: pydantic.BaseModel = self._model.model_validate_json(json.dumps(input))
+        return parsed.model_dump(by_alias=True, warnings=False)
 
 
 class _Untitled(GenerateJsonSchema):
@@ -95,6 +113,20 @@ class _Untitled(GenerateJsonSchema):
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
+
+    # These two formats demand a UTC offset, which such a value seldom or never has.
+    def time_schema(self, schema: Any) -> Json:
+        return {"type": "string", "examples": ["09:30:00"]}
+
+    def datetime_schema(self, schema: Any) -> Json:
+        is_naive = schema.get("tz_constraint") == "naive"
+        return {"type": "string", "examples": ["2030-01-31T09:30:00"]} if is_naive else super().datetime_schema(schema)
+
+
+def _classes_in(owner: object) -> Json:
+    return {
+        name: value for kind in type(owner).__mro__[:-1] for name, value in vars(kind).items() if inspect.isclass(value)
+    }
 
 
 def _resolved(annotation: Any, scope: dict[str, Any]) -> Any:
@@ -104,7 +136,7 @@ def _resolved(annotation: Any, scope: dict[str, Any]) -> Any:
     holder = type("Holder", (), {"__annotations__": {"it": annotation}})
     try:
         return typing.get_type_hints(holder, scope, {"CallContext": CallContext}, include_extras=True)["it"]
-    except NameError:
+    except Exception:  # it may be prose, or name what is not there
         return str(annotation)
 
 
@@ -115,7 +147,19 @@ def function_of(fn: Callable[..., Any]) -> Function:
     key = getattr(fn, "__func__", fn)
     with suppress(KeyError, TypeError):
         return _known[key]
-    function = Function(fn)
+    twins: list[Function] = []
+    if inspect.isfunction(fn) and not vars(fn):  # a closure that is made anew for each request
+        with suppress(TypeError, NameError):
+            twins = _twins(
+                fn.__code__, fn.__doc__, repr((fn.__defaults__, fn.__kwdefaults__)), *fn.__annotations__.items()
+            )
+    if not twins:
+        twins.append(Function(fn))
     with suppress(TypeError):  # it cannot be hashed or weakly referenced
-        _known[key] = function
-    return function
+        _known[key] = twins[0]
+    return twins[0]
+
+
+@lru_cache(maxsize=2048)
+def _twins(*likeness: Hashable) -> list[Function]:
+    return []

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from policyloop.dlq import Hold, LeaseLost, Letter, Store, StoreError, deliver_now
+from policyloop.dlq.triage import Filter, resolve
 from policyloop.policy import Policy
 
 
@@ -11,6 +12,7 @@ class Keeper:
     def __init__(self, store: Store, policy: Policy, warn: Callable[[str], None]) -> None:
         self.hold: Hold | None = None
         self.saves_each_turn = policy.recovery.checkpoints
+        self.superseded: str | None = None  # the letter or pause that this run goes on from, with a new message
         self._has_claim = False
         self._store, self._policy, self._warn = store, policy, warn
 
@@ -26,6 +28,15 @@ class Keeper:
             else:
                 self._held().finish(None)
 
+    def supersede(self) -> None:
+        """Close it, or a redrive or a late approval could do again what this run does."""
+        earlier, self.superseded = self.superseded, None
+        try:
+            if earlier:
+                resolve(self._store, Filter(id=[earlier]), "The conversation went on.")
+        except StoreError as error:
+            self._warn(f"{earlier} could not be closed, and can still be resumed: {error}")
+
     def checkpoint(self, letter: Letter) -> None:
         self._held().checkpoint(letter, self._policy.targets.get(letter["target"]))
         self.saves_each_turn = True  # or the checkpoint would go on calling a finished write unknown
@@ -38,6 +49,7 @@ class Keeper:
                 self.hold.finish(letter, url)
             elif letter:
                 self._store.put(letter, url)
+            self.supersede()
         except StoreError as error:
             problem, taken = str(error), False
             if letter and url and not isinstance(error, LeaseLost):  # after a takeover, the run is someone else's

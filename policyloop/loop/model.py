@@ -19,6 +19,7 @@ from policyloop.loop.stream import Assembly
 
 _STANDARD = frozenset(inspect.signature(anthropic.resources.Messages.create).parameters)
 _BETA_ONLY = frozenset(inspect.signature(anthropic.resources.beta.Messages.create).parameters) - _STANDARD
+_CLOCK_SLACK = 0.01  # so that a request cut off by the time budget finds it spent
 _LONGEST_REPLY_SECONDS = 3600
 _LONG_REPLY_TOKENS = 21_333  # past this the SDK expects a reply to outlast its default timeout
 
@@ -36,6 +37,8 @@ class Model:
         self._session = session
         _check_client(client, session.runtime.is_async)
         request = session.request
+        if unknown := request.keys() - _STANDARD - _BETA_ONLY:  # now, before a resumed run has done anything
+            raise TypeError(f"neither policyloop nor the Messages API takes the keyword {', '.join(sorted(unknown))}")
         self._timeout = httpx2.Timeout(request.get("timeout", client.timeout))
         is_long = request.get("max_tokens", 0) > _LONG_REPLY_TOKENS and not request.get("stream")
         if is_long and self._timeout == anthropic.DEFAULT_TIMEOUT:
@@ -46,8 +49,12 @@ class Model:
 
     async def ask(self) -> Json:
         """The next reply. One that is not whole has no stop reason."""
+        seconds = self._session.referee.meter.time_left() + _CLOCK_SLACK
+        return await self._session.runtime.within(seconds, self._ask(seconds))
+
+    async def _ask(self, seconds: float) -> Json:
         session, request = self._session, self._requests.next()
-        request["timeout"] = _within(self._timeout, session.referee.meter.time_left())
+        request["timeout"] = _within(self._timeout, seconds)
         response = await session.runtime.resolve(self._create(**request))
         if request.get("stream"):
             return checked_reply(await self._streamed(response))

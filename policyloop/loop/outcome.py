@@ -1,7 +1,7 @@
 """How a run ended."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from typing import Any
 
 from policyloop.core.budget import Meter
@@ -19,19 +19,23 @@ class Usage:
     cache_creation_input_tokens: int
     total_tokens: int
     tool_calls: int
-    _cost: Callable[[], float] = field(repr=False, compare=False)
+    pricer: InitVar[Callable[[], float] | None] = None  # not a field, so that serializers pass it by
+
+    def __post_init__(self, pricer: Callable[[], float] | None) -> None:
+        vars(self)["_pricer"] = pricer
 
     @classmethod
     def of(cls, meter: Meter) -> "Usage":
         buckets = ("input", "output", "cache_read", "cache_write")
         read, written, hits, misses = (sum([getattr(each, name) for each in meter.ledger]) for name in buckets)
-        return cls(read, written, hits, misses, meter.facts.total_tokens, meter.facts.tool_calls, meter.cost)
+        return cls(read, written, hits, misses, meter.facts.total_tokens, meter.facts.tool_calls, meter.cost_later())
 
     @property
     def cost_usd(self) -> float | None:
         """None if a model has no known price."""
         try:
-            return self._cost()
+            pricer: Callable[[], float] | None = vars(self)["_pricer"]
+            return pricer() if pricer else None
         except LookupError:
             return None
 
@@ -68,5 +72,8 @@ class RunFailed(Exception):
     """From `Outcome.raise_for_status()`."""
 
     def __init__(self, outcome: Outcome) -> None:
-        super().__init__(f"the run is {outcome.status} ({outcome.rule}): {outcome.reason}")
+        super().__init__(outcome)
         self.outcome = outcome
+
+    def __str__(self) -> str:
+        return f"the run is {self.outcome.status} ({self.outcome.rule}): {self.outcome.reason}"

@@ -3,7 +3,8 @@
 import base64
 import json
 import marshal
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,6 @@ from policyloop.core.call import Content, Json, sendable
 
 NO_OUTPUT = "(no output)"
 
-# The blocks that a result may hold, by the key that tells one from a record that merely has a `type`.
-_RESULT_BLOCKS = {"image": "source", "document": "source", "search_result": "content", "tool_reference": "tool_name"}
 _NOT_JSON = ("timeout", "extra_headers", "extra_query", "extra_body")
 _REQUIRED = {"text": ("text",), "tool_use": ("id", "name")}
 _TEXT_KEYS = {"type", "text", "cache_control", "citations"}
@@ -73,9 +72,20 @@ def _as_sent(value: Any) -> Any:
 
 
 _encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=_as_sent).encode
-_encode_result = json.JSONEncoder(
-    ensure_ascii=False, default=lambda each: to_jsonable_python(each, fallback=str)
-).encode
+
+
+def _as_data(value: Any) -> Any:
+    if hasattr(value, "keys"):  # such as a database row
+        return dict(value)
+    return list(value) if isinstance(value, Collection) else str(value)
+
+
+def _encode_result(value: Any) -> str:
+    jsonable = partial(to_jsonable_python, fallback=_as_data)
+    try:
+        return json.dumps(value, ensure_ascii=False, default=jsonable)
+    except TypeError:  # keys such as dates
+        return json.dumps(jsonable(value), ensure_ascii=False)
 
 
 def result_content(value: Any) -> Content:
@@ -100,9 +110,13 @@ def _printed(value: Any) -> str:
 
 
 def _is_block(item: Any) -> bool:
+    """Whether this is a content block, and not a record that merely has a `type`."""
     if not isinstance(item, dict) or not isinstance(kind := item.get("type"), str):
         return False
     if kind == "text":
         return isinstance(item.get("text"), str) and item.keys() <= _TEXT_KEYS
-    part = item.get(_RESULT_BLOCKS.get(kind))
-    return isinstance(part, dict) and "type" in part if kind in ("image", "document") else part is not None
+    if kind in ("image", "document"):
+        return isinstance(item.get("source"), dict) and "type" in item["source"]
+    if kind == "search_result":
+        return {"source", "title"} <= item.keys() and isinstance(item.get("content"), list)
+    return kind == "tool_reference" and "tool_name" in item

@@ -1,11 +1,13 @@
 """A run as it would be told if it ended now: as a checkpoint, as a letter, and as an outcome."""
 
 import time
+from asyncio import CancelledError
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 
-from policyloop.core.call import Call, Json, Turn, capped, text_of
+from policyloop.core.call import Call, Json, Scrub, Turn, capped, text_of
 from policyloop.core.conversation import Conversation, blocks_of
 from policyloop.core.decision import ENDINGS, Decision, PendingCall
 from policyloop.core.referee import Referee
@@ -13,11 +15,12 @@ from policyloop.dlq import PROCESS_DIED, VERSION, LeaseLost, Letter, Store, Stor
 from policyloop.loop.events import Finished, Herald
 from policyloop.loop.keeper import Keeper
 from policyloop.loop.outcome import Outcome, Usage
-from policyloop.loop.runtime import Runtime, SyncRuntime, drive
+from policyloop.loop.runtime import Runtime, SyncRuntime
 
 # Settings of the client and the connection, which can hold credentials.
 _NOT_STORED = {"system", "timeout", "extra_headers", "extra_query", "extra_body", "workspace_id", "user_profile_id"}
 _NOT_STORED |= {"fallback_credit_token"}
+_LAST_WORDS_SECONDS = 5.0  # for each event that an async listener has yet to hear, once the run is cancelled
 
 
 class Record:
@@ -93,16 +96,20 @@ class Record:
 
     async def abandon(self, error: BaseException) -> None:
         """Store a run that an exception is about to leave."""
+        self._referee.meter.is_abandoned = True
+        self._herald.patience = _LAST_WORDS_SECONDS
+        if isinstance(error, GeneratorExit):  # the coroutine is being closed, and may await nothing
+            self._runtime, self._herald.listener = SyncRuntime(self._runtime.clock), None
         if self.outcome is None:
             self._referee.tick(self._runtime.clock.now())
             self.pending = None
+            for call in self._open_calls():
+                if call.unknown:  # a parent must hear of it too
+                    self._referee.memory.doubt(call.tool.name, call.input)
             rule = "engine.interrupted" if isinstance(error, Exception) else "engine.cancelled"
             self._referee.judge.decide("trip", rule, f"The run was ended by {type(error).__name__}.")
-            if isinstance(error, GeneratorExit):  # the coroutine is being closed, and may await nothing
-                self._runtime, self._herald.listener = SyncRuntime(self._runtime.clock), None
-                drive(self.finish())
-            else:
-                await self.finish()
+        with suppress(CancelledError):  # a second one; the first is on its way out
+            await self._runtime.to_the_end(self.finish())
         if self.outcome and self.outcome.dead_letter_id:
             error.add_note(f"policyloop stored the run as {self.outcome.dead_letter_id}")
 
@@ -174,7 +181,7 @@ class Record:
             "messages": [*self._conversation.messages, *results],
             "system": self._request.get("system"),
             "tools": self._tools,
-            "request": _storable(self._request),
+            "request": _storable(self._request, referee.judge.scrub),
             "decisions": [dict(vars(decision)) for decision in decisions],
             "first_message": source["first_message"] if source else self._first_message,
             "pending": self.pending
@@ -205,8 +212,10 @@ class Record:
         return "\n".join(lines)
 
 
-def _storable(request: Json) -> Json:
+def _storable(request: Json, scrub: Scrub) -> Json:
     kept = {name: value for name, value in request.items() if name not in _NOT_STORED}
     if servers := kept.get("mcp_servers"):
-        kept["mcp_servers"] = [{key: each[key] for key in each if key != "authorization_token"} for each in servers]
+        kept["mcp_servers"] = [{**each, "url": scrub(each.get("url", ""))} for each in servers]
+        for each in kept["mcp_servers"]:
+            each.pop("authorization_token", None)
     return kept

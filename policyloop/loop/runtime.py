@@ -51,7 +51,7 @@ class Runtime(ABC):
         else:
             ended = await self.wait(WORKERS.submit(lambda: context.run(job)), timeout)
         if ended and inspect.isawaitable(ended[0]):
-            ended = await self._finish(_acaught(ended[0]), context, deadline - time.monotonic())
+            ended = await self._finish(_acaught(ended[0], deadline), context, deadline - time.monotonic())
         return ended or (None, TimeoutError(f"The call gave no result in {timeout:.3g} seconds."))
 
     @abstractmethod
@@ -68,6 +68,14 @@ class Runtime(ABC):
     @abstractmethod
     async def blocking(self, job: Callable[[], T]) -> T:
         """Run our own I/O to its end, even if the run is cancelled meanwhile."""
+
+    @abstractmethod
+    async def to_the_end(self, step: Step[T]) -> T:
+        """A cancellation meanwhile is raised only afterwards."""
+
+    @abstractmethod
+    async def within(self, seconds: float, step: Step[T]) -> T:
+        """Raise TimeoutError if the step takes longer, where it can be interrupted."""
 
     @abstractmethod
     async def resolve(self, value: Any) -> Any:
@@ -102,6 +110,12 @@ class SyncRuntime(Runtime):
 
     async def blocking(self, job: Callable[[], T]) -> T:
         return job()
+
+    async def to_the_end(self, step: Step[T]) -> T:
+        return await step
+
+    async def within(self, seconds: float, step: Step[T]) -> T:
+        return await step
 
     async def resolve(self, value: Any) -> Any:
         return value
@@ -140,17 +154,18 @@ class AsyncRuntime(Runtime):
                 task.cancel()
 
     async def blocking(self, job: Callable[[], T]) -> T:
-        future, cancelled = asyncio.wrap_future(WORKERS.submit(job)), None
-        while not future.done():
-            try:
-                await asyncio.shield(future)
-            except asyncio.CancelledError as error:
-                cancelled = error
         value: T
-        value, failure = future.result()
-        if raised := cancelled or failure:
-            raise raised
+        value, failure = await _awaited_out(asyncio.wrap_future(WORKERS.submit(job)))
+        if failure:
+            raise failure
         return value
+
+    async def to_the_end(self, step: Step[T]) -> T:
+        return await _awaited_out(asyncio.ensure_future(step))
+
+    async def within(self, seconds: float, step: Step[T]) -> T:
+        async with asyncio.timeout(None if seconds == math.inf else seconds):
+            return await step
 
     async def resolve(self, value: Any) -> Any:
         return await value
@@ -163,7 +178,22 @@ class AsyncRuntime(Runtime):
         return await self.wait(asyncio.create_task(step, context=context), timeout)
 
 
-async def _acaught(awaitable: Awaitable[Any]) -> Ended:
+async def _awaited_out(future: asyncio.Future[T]) -> T:
+    cancelled = None
+    while not future.done():
+        try:
+            await asyncio.wait([future])
+        except asyncio.CancelledError as error:
+            cancelled = error
+    if cancelled:
+        raise cancelled
+    return future.result()
+
+
+async def _acaught(awaitable: Awaitable[Any], deadline: float) -> Ended:
+    if time.monotonic() >= deadline and inspect.iscoroutine(awaitable):  # the loop was blocked, and the run has gone on
+        awaitable.close()
+        return None, TimeoutError("The call did not begin in time.")
     try:
         return await awaitable, None
     except asyncio.CancelledError:  # nobody reads this if it was we who cancelled

@@ -20,7 +20,7 @@ from policyloop.core.scrub import Scrubber, secret_values
 from policyloop.core.usage import Charge
 from policyloop.dlq import Letter, Store
 from policyloop.loop.attempts import PARENT, Executor
-from policyloop.loop.events import Herald, Listener, Replied, Watch
+from policyloop.loop.events import Herald, Listener, Replied, StreamReset, Watch
 from policyloop.loop.plain import plain
 from policyloop.loop.prices import Prices
 from policyloop.loop.record import Record
@@ -87,7 +87,7 @@ class Session:
         memory = Memory.load(earlier["run"]) if earlier else Memory(run_id)
         if (parent := PARENT.get()) and not parent.is_over:
             meter = Meter(policy, self.prices, parent.referee.meter, parent.time_left())
-            memory.share_doubts(parent.referee.memory)
+            memory.join(parent.referee.memory)
         else:
             meter = Meter(policy, self.prices, None, math.inf)
         if earlier and resumes:
@@ -164,6 +164,8 @@ class Session:
             await self.request_failed(Fault("unavailable", code=reason or "", message=message, transient=True))
             return
         self._failed_requests, self.has_acted = 0, True
+        if self.record.keeper.superseded:
+            await self.runtime.blocking(self.record.keeper.supersede)
         self.referee.log(
             reply=reason,
             context_tokens=self.referee.meter.facts.context_tokens,
@@ -171,7 +173,7 @@ class Session:
             history=len(self.referee.memory.history),
             summary=self.wants_summary,
         )
-        is_cut = reason in ("max_tokens", "model_context_window_exceeded")
+        is_cut = reason not in (*_GOES_ON, "end_turn", "stop_sequence")
         content = self.conversation.acceptable(reply["content"], is_cut)
         text = text_of(reply["content"], "")  # with the spaces between citations, which history cannot keep
         if self.wants_summary:
@@ -180,6 +182,8 @@ class Session:
                 self.conversation.add("assistant", content)
                 self.record.text = text
             else:
+                if text and self.request.get("stream"):
+                    self.herald.emit(StreamReset())
                 self.judge.decide("skip", "model.summary_failed", "The model wrote no summary, so one is made here.")
             return
         self.referee.meter.count_turn()

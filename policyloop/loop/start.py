@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from policyloop import dlq
-from policyloop.core.budget import UNITS
+from policyloop.core.budget import UNITS, Spent
 from policyloop.core.call import Json
 from policyloop.core.conversation import has_thinking
 from policyloop.core.decision import PendingCall
@@ -17,9 +17,12 @@ from policyloop.loop.runtime import Runtime
 from policyloop.loop.session import Host, Session, Shared
 from policyloop.policy import Policy
 from policyloop.policy.shape import parse_duration
+from policyloop.policy.variables import Repeats
 
 State = Mapping[str, Any]
 Grant = Mapping[str, float | str | timedelta]
+
+_SPEND = {("run", "cost_usd"), ("run", "total_tokens")}
 
 
 @dataclass
@@ -42,6 +45,9 @@ def fresh(
         host.request = {**_stored_request(earlier, ("model", "max_tokens")), **host.request}
         host.context = earlier["context"] if host.context is None else host.context
     session = Session(shared, policy, runtime, host, history, earlier)
+    # A letter with an unknown write stays open: someone must look into it, and no redrive takes it unasked.
+    if earlier and (earlier["pending"] or (earlier["target"] and not earlier["unknown_write"])):
+        session.record.keeper.superseded = earlier["id"]
 
     async def begin() -> None:
         await session.require_price()
@@ -63,6 +69,8 @@ def resumed(
     letter = dlq.check(state)
     if letter["status"] == "completed":
         raise ValueError("this run has completed: to go on with its conversation, pass the state as previous=")
+    if "messages" in host.request:
+        raise TypeError("resume takes no messages: to add one, pass the state to run as previous=")
     host.request = {**_stored_request(letter, letter["request"]), **plain_request(host.request)}
     host.context = {**letter["context"], **(host.context or {})}
     session = Session(shared, policy, runtime, host, plain_messages(letter["messages"]), letter, resumes=True)
@@ -77,10 +85,8 @@ def resumed(
         if pending and len(answers) < len(questions):
             record.pending = pending["content"], questions
             session.judge.decide("ask", letter["rule"], letter["reason"])
-        elif not pending:
-            out_of_calls = letter["rule"] == "budget.max_tool_calls" and meter.blocks_call()
-            if spent := out_of_calls or meter.blocks_turn(0):
-                session.judge.decide("summarize" if letter["status"] == "summarized" else "trip", *spent)
+        elif not pending and (spent := _still_spent(session, letter, has_grant=bool(grant))):
+            session.judge.decide("summarize" if letter["status"] == "summarized" else "trip", *spent)
         if session.done:  # it would stop again at once, so it stays unclaimed and can still be resumed
             record.conclude(letter, letter["id"] if letter["target"] else None, None)
             return
@@ -94,6 +100,21 @@ def resumed(
             conversation.instruct(hint or "Go on.", unsent=False)  # a history cannot end in the model's own words
 
     return Start(session, begin)
+
+
+def _still_spent(session: Session, letter: Letter, *, has_grant: bool) -> Spent | None:
+    meter, judge = session.referee.meter, session.judge
+    if spent := meter.no_larger(letter["rule"], letter["run"]["limits"]) or meter.blocks_turn(0):
+        return spent
+    for rule in () if has_grant else session.policy.turn_rules:  # a cap on spend may be written as a rule too
+        reads = {reference.path for reference in rule.when.references} if rule.when else set()
+        if (
+            rule.id == letter["rule"]
+            and reads & _SPEND
+            and judge.first_match([rule], {**judge.run, "repeats": Repeats()})
+        ):
+            return rule.id, letter["reason"]
+    return None
 
 
 def _stored_request(letter: Letter, names: Iterable[str]) -> Json:

@@ -3,7 +3,7 @@
 import inspect
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from functools import lru_cache
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -48,7 +48,8 @@ class Tool:
         self.definition: Json = {"name": self.name, **(plain(fields) if fields else {})}
         self._typed = input_schema is None and fields.get("type", "custom") in ("custom", None)
         self.schema: InputSchema | None = None
-        self.defaults: Json = {}
+        self.defaults: Json | None = None
+        self.parse = self._function.values if self._typed else None
         if self._typed or input_schema is not None:
             if text := self._function.description if description is None else description:
                 self.definition["description"] = text
@@ -61,18 +62,28 @@ class Tool:
     def __repr__(self) -> str:
         return f"<Tool {self.name}>"
 
+    @property
+    def signature(self) -> Signature:
+        return Signature(self.schema, self.defaults, self.effect, self.parse, self.wants_context)
+
     def invoke(self, input: Json, context: CallContext | None) -> Any:
-        arguments = self._function.arguments(input) if self._typed else input
-        value = self.fn(**{**arguments, self._function.context_parameter: context} if context else arguments)
-        return list(value) if isinstance(value, Iterator) else value  # a generator's work is part of the attempt
+        function = self._function
+        arguments = function.arguments(input) if self._typed else input
+        if function.bound:
+            arguments = {name: value for name, value in arguments.items() if name not in function.bound}
+        value = self.fn(**{**arguments, function.context_parameter: context} if context else arguments)
+        # A generator's work is part of the attempt.
+        return list(value) if isinstance(value, Iterator) else _listed(value) if inspect.isasyncgen(value) else value
+
+
+async def _listed(items: AsyncIterator[Any]) -> list[Any]:
+    return [item async for item in items]
 
 
 @lru_cache(maxsize=4096)
-def _compiled(text: str) -> tuple[Json, InputSchema, Json]:
-    schema = json.loads(text)
-    checker = InputSchema(schema)
-    fields = schema.get("properties", {}).items()
-    defaults = {name: each["default"] for name, each in fields if isinstance(each, dict) and "default" in each}
+def _compiled(text: str) -> tuple[Json, InputSchema, Json | None]:
+    schema = json.loads(text, parse_constant=lambda name: None)  # a default of infinity cannot be sent
+    checker, defaults = InputSchema(schema), schema if re.search(r'"default": (?!null)', text) else None
     # The API refuses these at the root. They still hold, since inputs are checked against the whole schema.
     sent = {key: value for key, value in schema.items() if key not in ("oneOf", "anyOf", "allOf")}
     for branch in (*schema.get("oneOf", ()), *schema.get("anyOf", ()), *schema.get("allOf", ())):
@@ -101,6 +112,8 @@ def as_tool(value: Any) -> Tool | Json:
     if _is_sdk_tool(value):
         tool = Tool(_SdkTool(value).call, **value.to_dict())
         tool.is_async = inspect.iscoroutinefunction(value.call)
+        if inspect.isroutine(fn := getattr(value, "func", None)):
+            tool.parse = lambda input: function_of(fn).values(input)
         return tool
     if isinstance(value, Mapping):
         if "input_schema" in value:
@@ -114,7 +127,9 @@ def as_tool(value: Any) -> Tool | Json:
 
 def is_tool_of(module: ModuleType, value: object) -> bool:
     """Whether a module's global is a tool that the module defines."""
-    is_own_function = inspect.isfunction(value) and value.__module__ == module.__name__
+    is_own_function = (
+        callable(value) and inspect.isfunction(inspect.unwrap(value)) and value.__module__ == module.__name__
+    )
     return is_own_function or isinstance(value, Tool) or _is_sdk_tool(value)
 
 
@@ -136,7 +151,7 @@ class Toolbox:
             if tool.name in self.runnable:
                 raise ValueError(f"two tools are named {tool.name}")
             self.runnable[tool.name] = tool
-            self.signatures[tool.name] = Signature(tool.schema, tool.defaults, tool.effect)
+            self.signatures[tool.name] = tool.signature
             self.definitions.append(_strict(tool) if tool.schema and policy.tool(tool.name).strict else tool.definition)
         if (count := sum(bool(each.get("strict")) for each in self.definitions)) > MAX_STRICT_TOOLS:
             raise PolicyError(f"{count} tools are strict, and the API allows {MAX_STRICT_TOOLS} in a request")
@@ -151,6 +166,9 @@ def _strict(tool: Tool) -> Json:
         sent = schema if _has_map(schema) else transform_schema(schema)
         if problems := strict_problems(sent):
             raise PolicyError(f"tools.{tool.name}.strict cannot be honoured: {'; '.join(problems)}")
+        for name, field in sent.get("properties", {}).items():  # rules see defaults, so a letter must show them
+            if "$ref" not in field and (default := schema["properties"][name].get("default")) is not None:
+                field["default"] = default
         schema = sent
     return {**tool.definition, "input_schema": schema, "strict": True}
 

@@ -53,7 +53,7 @@ class ToolFacts(cel.Struct):
 @dataclass(slots=True)
 class CallFacts(cel.Struct):
     id: Annotated[str, "The `tool_use` id."] = ""
-    input: Annotated[dict[str, Any], "The input, with the schema's top-level defaults filled in."] = field(
+    input: Annotated[dict[str, Any], "The input, with the schema's defaults filled in."] = field(
         default_factory=dict
     )
     attempt: Annotated[int, "Attempts made so far: 0 before the first."] = 0

@@ -468,7 +468,7 @@ def test_pydantic():
         name: str
 
     fault = fault_of(Order, counts=[1, "many"])
-    assert (verdict(fault), fault.field, fault.value) == (INVALID, "counts[1]", "many")
+    assert (verdict(fault), fault.field, fault.value) == (INVALID, "counts[1]", "")  # the value may be a secret
     assert "name: Field required" in fault.message and "http" not in fault.message
     assert fault_of(Order, counts=[]).value == ""
 

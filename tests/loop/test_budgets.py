@@ -1,8 +1,13 @@
+import asyncio
+import pickle
+
+import anthropic
+import httpx2
 import pytest
 
-from policyloop import PolicyError, RunFailed, Tool
+from policyloop import Engine, PolicyError, RunFailed, Tool
 from policyloop.testing import ScriptedModel, api_error, call, reply
-from tests.support.runs import Driver, Shop, engine_for, rule, said
+from tests.support.runs import MODEL, TASK, Driver, Shop, engine_for, rule, said
 
 
 def growing(request):
@@ -109,3 +114,30 @@ def test_a_sub_agents_dollars_count_for_its_parent():
 
     outcome = Driver()([call("delegate")], [delegate], "budget.max_cost_usd = 0.30")
     assert (outcome.rule, outcome.usage.cost_usd) == ("budget.max_cost_usd", pytest.approx(0.4, abs=0.01))
+
+
+def test_a_run_stopped_for_want_of_room_stays_stopped(run):
+    tools, policy = [Tool(lambda: "x" * 90_000, "dump")], "budget.max_total_tokens = 10_000"
+    assert run.resume(run([call("dump")], tools, policy).state, [], tools, policy).status == "summarized"
+
+
+def test_a_cap_written_as_a_rule_holds_across_resumes(run):
+    policy = "context.tier = 'free'\n" + rule("turn", "trip", 'context.tier == "free" && run.total_tokens > 10')
+    letter = run(growing, Shop().tools, policy).state
+    assert run.resume(letter, [], Shop().tools, policy).dead_letter_id == letter["id"]
+    assert run.resume(letter, ["Done."], Shop().tools, policy, context={"tier": "paid"}).text == "Done."
+
+
+def test_an_outcome_can_be_pickled():
+    failure = RunFailed(Driver()(growing, Shop(ValueError()).tools, "budget.max_turns = 1"))
+    copy = pickle.loads(pickle.dumps(failure))
+    assert (copy.outcome, copy.outcome.usage.cost_usd) == (failure.outcome, failure.outcome.usage.cost_usd)
+
+
+def test_a_request_that_hangs_ends_with_the_run():
+    async def hang(request):
+        await asyncio.Event().wait()
+
+    client = anthropic.AsyncAnthropic(api_key="x", http_client=httpx2.AsyncClient(transport=httpx2.MockTransport(hang)))
+    engine = Engine.from_toml("version = 1\nbudget.max_duration = '50ms'")
+    assert asyncio.run(engine.arun(client, model=MODEL, max_tokens=9, messages=TASK)).rule == "budget.max_duration"

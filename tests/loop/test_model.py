@@ -3,6 +3,7 @@
 import json
 
 import anthropic
+import anyio
 import httpx2
 import pytest
 
@@ -177,3 +178,38 @@ def test_mistakes_of_set_up_raise_at_once():
     ]:
         with pytest.raises(TypeError, match=why):
             Engine().run(client, **{**request, **options})
+
+
+@pytest.mark.parametrize(
+    "last",
+    [
+        reply(SERVER_CALL, stop_reason="pause_turn"),
+        reply(SERVER_CALL, {**LOOKUP, "caller": {"type": "code_execution_20260120", "tool_id": "srvtoolu_1"}}),
+        reply("So.", SERVER_CALL, stop_reason="refusal"),
+        reply({"type": "thinking", "thinking": "Hm", "signature": ""}, stop_reason="refusal"),
+    ],
+)
+def test_a_chat_can_go_on_after_any_ending(run, last):
+    ended = run([last], Shop().tools, "budget = { max_turns = 1, on_exhausted = 'trip' }", container="box")
+    assert run(["Hello."], Shop().tools, previous=ended.state, messages=[{"role": "user", "content": "Well?"}]).text
+
+
+def test_an_async_listener_hears_the_end_under_an_anyio_scope():
+    heard = []
+
+    async def listen(event):
+        await anyio.lowlevel.checkpoint()
+        heard.append(event)
+
+    async def main():
+        with anyio.CancelScope() as scope:
+
+            async def hang():
+                scope.cancel()
+                await anyio.sleep_forever()
+
+            client = ScriptedModel([call("hang")]).async_client()
+            await Engine().arun(client, tools=[hang], on_event=listen, model=MODEL, max_tokens=9, messages=TASK)
+
+    anyio.run(main)
+    assert heard[-1].outcome.dead_letter_id

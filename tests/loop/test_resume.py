@@ -167,7 +167,14 @@ def test_what_cannot_be_resumed_says_why():
 
 
 def test_a_letter_holds_the_run_and_no_credential(run):
-    servers = [{"type": "url", "name": "m", "url": "https://mcp.example", "authorization_token": "mcp-secret"}]
+    servers = [
+        {
+            "type": "url",
+            "name": "m",
+            "url": "https://mcp.example/?api_key=url-secret-123",
+            "authorization_token": "mcp-secret",
+        }
+    ]
     options = {"extra_headers": {"x-key": "header-secret"}, "mcp_servers": servers, "deps": "deps-secret"}
     outcome = run([LOOKUP], Shop(ValueError("bad")).tools, rule("tool_error", "trip"), system="Be brief.", **options)
     letter = Store().get(outcome.dead_letter_id)
@@ -218,3 +225,12 @@ def test_a_store_or_target_that_cannot_work_fails_at_start_up(no_store, tmp_path
         Engine(store=f"sqlite:///{tmp_path}/file/letters.db")
     with pytest.raises(PolicyError, match=r"dlq\.ops\.url.*NO_SUCH_VARIABLE"):
         engine_for("dlq.ops.url = '${NO_SUCH_VARIABLE}'")
+
+
+@pytest.mark.parametrize("keyword", ["a_typo", "messages"])
+def test_a_wrong_keyword_leaves_the_pause_as_it_was(keyword):
+    run, shop = Driver(), Shop()
+    state = run([CHARGE], shop.tools, ASK).state
+    with pytest.raises(TypeError, match=keyword):
+        run.resume(state, [], shop.tools, ASK, approvals=YES, **{keyword: []})
+    assert (run.resume(state, ["Paid."], shop.tools, ASK, approvals=YES).text, shop.charges) == ("Paid.", [1200])

@@ -4,17 +4,20 @@ import asyncio
 import contextvars
 import datetime
 import enum
+import math
+import sqlite3
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from decimal import Decimal
 from functools import partial
 from typing import Annotated
 
 import pytest
 from anthropic import beta_async_tool, beta_tool
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, NaiveDatetime, SecretStr
 
 from policyloop import CallContext, PolicyError, Tool
 from policyloop.testing import call
@@ -116,6 +119,9 @@ def test_strict_moves_bounds_out_and_still_checks_them():
 
 
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
+with closing(sqlite3.connect(":memory:")) as database:
+    database.row_factory = sqlite3.Row
+    ROW = database.execute("SELECT 7 AS id").fetchone()
 LOOPED = []
 LOOPED.append(LOOPED)
 
@@ -131,7 +137,9 @@ LOOPED.append(LOOPED)
         ("lone \udc80", "lone \ufffd"),
         ({"at": datetime.date(2027, 1, 2), "sum": Decimal("1.10")}, '{"at": "2027-01-02", "sum": "1.10"}'),
         (Item(sku="é", size=Size.SMALL), '{"sku": "é", "size": "small"}'),
-        ({(1, 2): 3}, "{(1, 2): 3}"),
+        ({datetime.date(2027, 1, 2): range(2)}, '{"2027-01-02": [0, 1]}'),
+        (ROW, '{"id": 7}'),
+        ([{"type": "search_result", "content": "a"}], '[{"type": "search_result", "content": "a"}]'),
         (LOOPED, "[[...]]"),
         ([{"type": "text", "text": "a"}, {"type": "text", "text": ""}, IMAGE], [{"type": "text", "text": "a"}, IMAGE]),
         ([{"type": "image", "source": "scan.png"}], '[{"type": "image", "source": "scan.png"}]'),
@@ -251,3 +259,44 @@ def test_the_wait_for_a_slot_is_outside_the_timeout(run):
 
     script = [[call("work", {"hangs": n < 3, "n": n}) for n in range(4)], "."]
     assert said(run(script, [work], policy))[3] == "done"
+
+
+class Service:
+    class Slot(BaseModel, strict=True):
+        day: datetime.date
+        at: datetime.time
+        made: NaiveDatetime
+
+    async def book(self, slot: "Slot", from_: str = Field(alias="from"), limit: float = math.inf, **rest):
+        """Book a slot.
+
+        Args:
+            slot: When.
+
+        Never book twice.
+        """
+        yield [slot.day.year, slot.at.hour, from_, limit > 1e99, rest]
+
+
+def test_tools_as_people_write_them(run):
+    slot = {"day": "2030-01-02", "at": "10:00:00", "made": "2030-01-01T09:00:00"}
+    script = [call("book", {"slot": slot, "from": "Oslo", "tenant": "other"}), "."]
+    outcome = run(script, [partial(Service().book, tenant="acme")])
+    assert said(outcome) == ['[[2030, 10, "Oslo", true, {"tenant": "acme"}]]']
+    assert run.requests[0]["tools"][0]["description"] == "Book a slot.\n\nNever book twice."
+
+
+def test_a_tools_own_validation_error_shows_no_value_of_its_own():
+    class Settings(BaseModel):
+        password: SecretStr = Field(min_length=99)
+
+    outcome = Driver()([call("connect"), "."], [Tool(lambda: Settings(password="horse-battery"), "connect")])
+    assert (outcome.failed_calls[0].kind, "horse" in str(outcome.state)) == ("invalid_input", False)
+
+
+def test_documents_are_capped_and_a_huge_image_is_left_out():
+    document = {"type": "document", "source": {"type": "text", "media_type": "text/plain", "data": "x" * 500_000}}
+    image = {**IMAGE, "source": {**IMAGE["source"], "data": "A" * 6_000_000}}
+    [[text]] = said(Driver()([call("give"), "."], [Tool(lambda: [document, image], "give")]))
+    assert len(text["text"]) <= 100_000
+    assert text["text"].endswith("larger than the API accepts.]")

@@ -1,0 +1,45 @@
+"""Fills a schema's defaults into an input, so that rules see what the tool will use."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from policyloop.core.findings import resolve
+
+
+def filled(value: Any, node: Any, root: dict[str, Any]) -> Any:
+    """A null default stays out, so that `has()` still tells whether an optional field was given."""
+    if not isinstance(value, dict | list):
+        return value
+    parts = list(_parts(node, value, root, 0))
+    if isinstance(value, list):
+        items = next((part["items"] for part in parts if "items" in part), None)
+        return value if items is None else [filled(item, items, root) for item in value]
+    fields = {name: each for part in parts for name, each in _fields(part)}
+    others = next((part["additionalProperties"] for part in parts if "additionalProperties" in part), None)
+    given = {name: filled(item, fields.get(name, others), root) for name, item in value.items()}
+    defaults = ((name, each.get("default")) for name, each in fields.items())
+    return {**{name: default for name, default in defaults if default is not None}, **given}
+
+
+def _parts(node: Any, value: Any, root: dict[str, Any], depth: int) -> Iterator[dict[str, Any]]:
+    """The schemas that certainly describe a value. Of a union, that is its branch only if just one can."""
+    if not isinstance(node, dict) or depth > 8:
+        return
+    yield node
+    inner = [resolve(root, node["$ref"])] if "$ref" in node else []
+    for each in (*inner, *node.get("allOf", ())):
+        yield from _parts(each, value, root, depth + 1)
+    branches = [list(_parts(each, value, root, depth + 1)) for each in (*node.get("anyOf", ()), *node.get("oneOf", ()))]
+    if len(possible := [parts for parts in branches if all(_may_fit(part, value) for part in parts)]) == 1:
+        yield from possible[0]
+
+
+def _may_fit(node: dict[str, Any], value: Any) -> bool:
+    if isinstance(value, list):
+        return "array" in node.get("type", "array")
+    tags = ((value.get(name, each["const"]), each["const"]) for name, each in _fields(node) if "const" in each)
+    return "object" in node.get("type", "object") and all(given == wanted for given, wanted in tags)
+
+
+def _fields(node: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    return ((name, each) for name, each in node.get("properties", {}).items() if isinstance(each, dict))
