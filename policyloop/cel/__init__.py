@@ -2,7 +2,6 @@
 
 from policyloop.cel.errors import CelError, Problem
 from policyloop.cel.program import Program, compile
-from policyloop.cel.tree import Reference
 from policyloop.cel.types import (
     BOOL,
     DOUBLE,
@@ -29,7 +28,6 @@ __all__ = [
     "CelError",
     "Problem",
     "Program",
-    "Reference",
     "Struct",
     "Type",
     "compile",

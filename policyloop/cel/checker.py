@@ -4,10 +4,11 @@ import math
 from collections.abc import Mapping
 from itertools import product
 
-from policyloop.cel.errors import CelError, LimitError, Problem, brief, suggest
+from policyloop.cel.errors import CelError, LimitError, Problem, brief
 from policyloop.cel.functions import FUNCTIONS, Function
 from policyloop.cel.limits import MAX_PROBLEMS, Frame
 from policyloop.cel.parser import MACROS
+from policyloop.cel.spelling import suggest
 from policyloop.cel.tree import Node, Span, problem_at
 from policyloop.cel.types import BOOL, DYN, NUMBERS, STRING, TYPE, Type, list_of, map_of, members, parameters_of, union
 from policyloop.cel.values import KEY_KINDS, TYPE_NAMES, kind_of
@@ -140,7 +141,7 @@ class _Checker:
             return scope.get(node.value, DYN)
         if node.value in TYPE_NAMES:
             return TYPE
-        help = f"write `{_HABITS[node.value]}`" if node.value in _HABITS else suggest(node.value, scope)
+        help = f"write `{_HABITS[node.value]}`" if node.value in _HABITS else suggest(node.value, sorted(scope))
         return self.add(problem_at(node.token, "unknown-variable", f"unknown variable `{node.value}`", help))
 
     def _select(self, node: Node, scope: Scope) -> Type:
@@ -290,5 +291,5 @@ def unknown_function(node: Node, *, search: bool = True) -> Problem:
         help = f"write `x.{name}(...)`"
     else:
         known = [*MACROS, "has", *(each.lstrip(".") for each in FUNCTIONS if each[-1].isalpha() and each != "in")]
-        help = suggest(name, known) if search else "check its spelling"
+        help = suggest(name, known if search else (), "see the list of functions in docs/expressions.md")
     return problem_at(node.token, "unknown-function", f"unknown function `{name}`", help)

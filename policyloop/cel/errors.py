@@ -1,8 +1,6 @@
 """The one exception that expressions raise."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
-from difflib import get_close_matches
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,11 +42,3 @@ def brief(value: object) -> str:
     if isinstance(value, str | bytes):
         return repr(value[:60]) + ("..." if len(value) > 60 else "")
     return "a huge number" if isinstance(value, int) and value.bit_length() > 128 else repr(value)
-
-
-def suggest(name: str, known: Iterable[str]) -> str:
-    """The known name nearest to `name`, or else the choices."""
-    choices = {choice.lower(): choice for choice in known}
-    if nearest := get_close_matches(name[:60].lower(), choices, n=1):
-        return f"did you mean `{choices[nearest[0]]}`?"
-    return "choose from " + ", ".join(sorted(choices.values())) if choices else "none is declared"

@@ -11,7 +11,7 @@ from policyloop.cel.limits import MAX_STEPS, Frame
 from policyloop.cel.parser import parse
 from policyloop.cel.planner import Planner
 from policyloop.cel.steps import Step
-from policyloop.cel.tree import Node, Reference, variable_paths
+from policyloop.cel.tree import Node, variable_paths
 from policyloop.cel.types import DYN, Type
 from policyloop.cel.values import TYPE_NAMES, conforms, export, kind_of
 
@@ -35,14 +35,13 @@ class Program:
 
     def __init__(self, source: str, tree: Node, type_names: frozenset[str], expect: Type, frame: Frame) -> None:
         self.source = source
-        self._tree, self._type_names, self._expect = tree, type_names, expect
+        self.tree, self._type_names, self._expect = tree, type_names, expect
         planner = Planner(type_names, frame)
         self._run = planner.plan(tree, {})
         self._frame: Frame = [MAX_STEPS] + [None] * planner.slots
         # Results of these classes need no conversion and no check.
         self._ready = tuple(cls for cls in (bool, int, float, str) if conforms(cls(), expect) and not expect.choices)
-        self._paths = list(variable_paths(tree, type_names))
-        self.references = tuple(map(_reference, self._paths))
+        self.references = tuple(variable_paths(tree, type_names))
         self.is_constant = self._run in planner.constants or not any(variable_paths(tree, frozenset()))
 
     def __repr__(self) -> str:
@@ -55,7 +54,7 @@ class Program:
             value = self._run(bindings, frame)
             return value if type(value) in self._ready else self._finish(frame, value)
         except Exception as error:
-            raise self._tree.blame(error) from error.__cause__ or error
+            raise self.tree.blame(error) from error.__cause__ or error
 
     def _finish(self, frame: Frame, value: object) -> Any:
         result = export(frame, value)
@@ -69,7 +68,7 @@ class Program:
 
         The value of one that failed is its CelError.
         """
-        wanted, seen = {*_terms(self._tree), *self._paths}, dict[Node, object]()
+        wanted, seen = {*_terms(self.tree), *self.references}, dict[Node, object]()
 
         def watch(node: Node, step: Step) -> Step:
             def watched(bindings: Any, frame: Frame) -> Any:
@@ -83,10 +82,10 @@ class Program:
             return watched if node in wanted else step
 
         with suppress(Exception):  # What failed is in `seen`.
-            run = Planner(self._type_names, [MAX_STEPS], watch).plan(self._tree, {})
+            run = Planner(self._type_names, [MAX_STEPS], watch).plan(self.tree, {})
             value = run(bindings, self._frame.copy())
             if not seen:
-                seen[self._tree] = value
+                seen[self.tree] = value
         explained, frame = dict[str, object](), [MAX_STEPS]
         for node in sorted(seen, key=lambda node: (node.span[0], -node.span[1])):
             text, value = self.source[slice(*node.span)], seen[node]
@@ -95,12 +94,6 @@ class Program:
             except Exception as error:
                 explained[text] = node.blame(error)
         return list(explained.items())
-
-
-def _reference(node: Node) -> Reference:
-    root, selections = node.unwind()
-    segments = [root, *selections]
-    return Reference(tuple(each.value for each in segments), tuple(each.token[0] for each in segments))
 
 
 def _terms(node: Node) -> Iterator[Node]:

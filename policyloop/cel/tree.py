@@ -43,6 +43,17 @@ class Node:
     def is_text(self) -> bool:
         return self.kind == "literal" and isinstance(self.value, str)
 
+    def walk(self) -> Iterator["Node"]:
+        yield self
+        for child in self.children:
+            yield from child.walk()
+
+    @property
+    def path(self) -> tuple[str, ...]:
+        """The names in `a.b.c` or `has(a.b.c)`. Anything else has none."""
+        root, selections = self.unwind()
+        return tuple(each.value for each in (root, *selections)) if root.kind == "name" else ()
+
     def unwind(self) -> tuple["Node", list["Node"]]:
         """Split `a.b.c` into `a` and the selections made from it, in order."""
         root, selections = self, list[Node]()
@@ -62,14 +73,6 @@ class Node:
             return CelError(problem_at(self.token, "bad-value", message, "pass a mapping of plain Python values"))
         start, end = self.token
         return type(error)(*[p if p.length else replace(p, offset=start, length=end - start) for p in error.problems])
-
-
-@dataclass(frozen=True, slots=True)
-class Reference:
-    """A variable path that an expression reads, and the source offset of each segment's name."""
-
-    path: tuple[str, ...]
-    offsets: tuple[int, ...]
 
 
 def problem_at(span: Span, name: str, message: str, help: str) -> Problem:

@@ -124,8 +124,12 @@ def select(value: Any, name: str) -> Any:
 
 
 def has(value: Any, name: str) -> bool:
-    """A map has the keys that it holds. A struct, like a protobuf message, has the fields that are not empty."""
-    return name in value if kind_of(value) == "map" else bool(select(value, name))
+    """A map has the keys that it holds. A struct, like a protobuf message, has the fields that are not empty.
+
+    A list has none, so that one test serves a JSON result that is an object on failure and an array on success.
+    """
+    kind = kind_of(value)
+    return name in value if kind == "map" else kind != "list" and bool(select(value, name))
 
 
 def export(frame: Frame, value: Any) -> Any:

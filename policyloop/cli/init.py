@@ -5,23 +5,70 @@ import shlex
 from pathlib import Path
 
 import click
+import tomli_w
 
 from policyloop.cli.common import Problem, echo
-from policyloop.cli.lint import read_tools, tools_option
+from policyloop.cli.lint import mcp_option, read_tools, tools_option
 from policyloop.tooling.lint_files import is_test_file
-from policyloop.tooling.starter import TEST, starter_policy
+
+_POLICY = """\
+# This rests on builtin:default, which retries reads, stops loops and caps results. Set here only what differs.
+version = 1
+
+[budget]
+max_turns = 25
+max_duration = "15m"
+# max_cost_usd = 1.00
+
+# A "write" is not retried, nor sent again once its outcome is unknown. Say effect = "read" for a tool that
+# changes nothing, or "idempotent" for one that can safely run twice, and its transient failures are retried.
+@TOOLS@
+[hints]
+not-found = "Do not guess another value for {{ tool.name }}. Look it up, or ask the user."
+
+[[rules]]
+id = "not-found"
+on = "tool_error"
+when = 'error.kind == "not_found"'
+action = "feedback"
+hint = "not-found"
+"""
+
+_NO_TOOLS = """\
+# [tools."get_*"]
+# effect = "read"
+# timeout = "30s"
+"""
+
+_TEST = """\
+# Run these with `policyloop test`. A case is one event, or a scripted run.
+version = 1
+
+[[cases]]
+name = "the model is told not to guess"
+on = "tool_error"
+tool = "example"
+error = { status = 404 }
+expect = { action = "feedback", rule = "not-found", feedback = "Do not guess" }
+
+[[cases]]
+name = "a call that keeps failing ends the run"
+turns = [{ calls = [{ tool = "example", error = { message = "The disk is full." } }], times = 10 }]
+expect = { status = "summarized", rule = "repeated-failure", turns = 3 }
+"""
 
 
 @click.command("init")
 @click.argument("path", default=".", type=click.Path(path_type=Path))
 @tools_option
-def command(path: Path, tools: str | None) -> None:
+@mcp_option
+def command(path: Path, tool_files: tuple[str, ...], servers: tuple[str, ...]) -> None:
     """Write a starter policy and its test. PATH is a .toml file, or a folder for policy.toml."""
     policy = path if path.suffix.lower() == ".toml" else path / "policy.toml"
     if is_test_file(policy):
         raise Problem(f"{policy} is the name of a test: give the policy's")
-    names = [name for name, schema in read_tools(tools).items() if schema is not None] if tools else []
-    files = {policy: starter_policy(names), policy.with_suffix(".test.toml"): TEST}
+    names = [name for name, schema in read_tools(tool_files, servers).items() if schema is not None]
+    files = {policy: _starter(names), policy.with_suffix(".test.toml"): _TEST}
     if taken := [str(file) for file in files if os.path.lexists(file)]:
         raise Problem(f"nothing was written, so as not to overwrite {' and '.join(taken)}")
     try:
@@ -34,3 +81,9 @@ def command(path: Path, tools: str | None) -> None:
         raise Problem(f"cannot write {error.filename or policy}: {error.strerror}") from error
     folder = shlex.quote(str(policy.parent))
     echo(f"Next, set each tool's effect, then run: policyloop lint {folder} && policyloop test {folder}")
+
+
+def _starter(tools: list[str]) -> str:
+    """Every tool starts as a write: its name does not prove that it is safe to run twice."""
+    tables = tomli_w.dumps({"tools": {name: {"effect": "write"} for name in tools}})
+    return _POLICY.replace("@TOOLS@", tables if tools else _NO_TOOLS)

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from collections.abc import Iterable
 from contextlib import redirect_stdout
 from pathlib import Path
 
@@ -16,15 +17,21 @@ from policyloop.tooling.lint_tools import Schemas, schemas_of
 
 tools_option = click.option(
     "--tools",
+    "tool_files",
+    multiple=True,
     metavar="FILE",
     type=click.Path(exists=True, dir_okay=False),
     help="The tools: a Python file, which is imported, or their definitions as JSON.",
+)
+mcp_option = click.option(
+    "--mcp", "servers", multiple=True, metavar="SERVER", help="The tools of an MCP server: its URL or command line."
 )
 
 
 @click.command("lint")
 @click.argument("paths", nargs=-1, required=True, metavar="PATH...")
 @tools_option
+@mcp_option
 @click.option("--strict", is_flag=True, help="Fail on warnings too.")
 @click.option(
     "--ignore",
@@ -35,14 +42,19 @@ tools_option = click.option(
 )
 @output_format(*FORMATS)
 def command(
-    paths: tuple[str, ...], tools: str | None, strict: bool, ignore: tuple[str, ...], output_format: str
+    paths: tuple[str, ...],
+    tool_files: tuple[str, ...],
+    servers: tuple[str, ...],
+    strict: bool,
+    ignore: tuple[str, ...],
+    output_format: str,
 ) -> None:
     """Check policies, in files and folders, for mistakes."""
     for path in paths:
         if not path.startswith("builtin:") and not os.path.lexists(path):
             raise Problem(f"{path} does not exist")
     policies = find_policies(paths)
-    findings = lint(policies, read_tools(tools) if tools else None, ignore)
+    findings = lint(policies, read_tools(tool_files, servers) if tool_files or servers else None, ignore)
     if report := FORMATS[output_format](findings):
         echo(report)
     errors = sum(finding.severity == "error" for finding in findings)
@@ -55,16 +67,31 @@ def command(
         raise SystemExit(1)
 
 
-def read_tools(path: str) -> Schemas:
-    try:
-        if not path.lower().endswith(".py"):
-            return schemas_of(json.loads(Path(path).read_text(encoding="utf-8-sig")))
-        from policyloop.loop.tools import definitions
+def read_tools(files: Iterable[str], servers: Iterable[str]) -> Schemas:
+    schemas: Schemas = {}
+    for path in files:
+        try:
+            schemas |= schemas_of(_in_file(path))
+        except (OSError, TypeError, ValueError, RecursionError) as error:
+            raise Problem(f"cannot read tools from {path}: {error}") from error
+    for server in servers:
+        try:
+            from policyloop.integrations.mcp import mcp_tools
 
-        with redirect_stdout(sys.stderr):  # What the user's module prints must not end up in the report.
-            return schemas_of(definitions(load_tools(path)))
-    except (OSError, TypeError, ValueError, RecursionError) as error:
-        raise Problem(f"cannot read tools from {path}: {error}") from error
+            with mcp_tools(server) as tools:
+                schemas |= schemas_of([tool.definition for tool in tools])
+        except (ImportError, ValueError, ConnectionError) as error:  # Its address may hold a key, so is not shown.
+            raise Problem(f"cannot read tools from the MCP server: {error}") from error
+    return schemas
+
+
+def _in_file(path: str) -> object:
+    if not path.lower().endswith(".py"):
+        return json.loads(Path(path).read_text(encoding="utf-8-sig"))
+    from policyloop.loop.tools import definitions
+
+    with redirect_stdout(sys.stderr):  # What the user's module prints must not end up in the report.
+        return definitions(load_tools(path))
 
 
 def _count(number: int, noun: str) -> str:

@@ -10,4 +10,4 @@ from policyloop.policy.shape import POLICY_FILE
 def command() -> None:
     """Print the JSON Schema of a policy file, for editors."""
     dialect = "https://json-schema.org/draft/2020-12/schema"
-    echo_json({"$schema": dialect, **POLICY_FILE.json_schema, "required": ["version"]})
+    echo_json({"$schema": dialect, **POLICY_FILE.json_schema})

@@ -1,9 +1,9 @@
 """TOML to an immutable, compiled `Policy`, with the source position of every mistake."""
 
+from policyloop.policy.expressions import Template
 from policyloop.policy.findings import Finding, PolicyError
 from policyloop.policy.loader import load, loads
 from policyloop.policy.model import Breaker, Budget, Fingerprint, Policy, RetryClass, Rule, ToolPolicy
-from policyloop.policy.template import Template
 from policyloop.policy.watcher import Watcher
 
 __all__ = [

@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from policyloop.policy.findings import PolicyError, closest
+from policyloop import cel
+from policyloop.cel.spelling import closest
+from policyloop.policy.findings import PolicyError
 
 TYPES: dict[str, type | tuple[type, ...]] = {
     "bool": bool,
@@ -14,6 +16,17 @@ TYPES: dict[str, type | tuple[type, ...]] = {
     "list": (list, tuple),
     "map": Mapping,
 }
+# What Python and JSON Schema call them.
+SYNONYMS = {
+    "boolean": "bool",
+    "integer": "int",
+    "float": "double",
+    "number": "double",
+    "str": "string",
+    "array": "list",
+    "dict": "map",
+    "object": "map",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +35,11 @@ class ContextValue:
 
     type: str
     default: Any = None
+
+    @property
+    def cel_type(self) -> cel.Type:
+        containers = {"list": cel.list_of(cel.DYN), "map": cel.map_of(cel.STRING, cel.DYN)}
+        return containers.get(self.type, cel.Type(self.type))
 
 
 def type_name(value: object) -> str:

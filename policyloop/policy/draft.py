@@ -4,16 +4,14 @@ from collections.abc import Collection
 from typing import Any
 
 from policyloop import cel
+from policyloop.cel.spelling import closest, suggest
 from policyloop.policy.context import ContextValue, type_name, widen
 from policyloop.policy.expressions import Expressions
-from policyloop.policy.findings import closest, suggest
 from policyloop.policy.layers import Layers
 from policyloop.policy.model import Setting
 from policyloop.policy.source import Place, dotted
 
 NOUNS = {"hints": "hint", "retry": "retry class", "dlq": "target"}
-
-_CONTEXT_TYPES = {"bool": bool, "int": int, "double": float, "string": str, "list": list, "map": dict[str, Any]}
 
 
 class Draft:
@@ -27,7 +25,7 @@ class Draft:
         self.context = {name: ContextValue(**setting.value) for name, setting in layers.merged("context").items()}
         types = {
             "params": {name: _type_of(value) for name, value in self.params.items()},
-            "context": {name: cel.type_of(_CONTEXT_TYPES[value.type]) for name, value in self.context.items()},
+            "context": {name: value.cel_type for name, value in self.context.items()},
         }
         self.expressions = Expressions({table: self._record(table, types[table]) for table in types}, self.findings)
 
@@ -45,7 +43,9 @@ class Draft:
         """Note a use of an entry of `hints`, `retry` or `dlq`, which must exist."""
         self.used.add((table, name))
         if name not in self.declared[table] and (table, name) != ("dlq", "default") and self.layers.complete:
-            help = suggest(name, self.declared[table], f"define {dotted((table, name))}")
+            is_text = table == "hints" and " " in name
+            define = "put the text under [hints], and its name here" if is_text else f"define {dotted((table, name))}"
+            help = suggest(name, self.declared[table], define)
             self.error(place, f"unknown-{NOUNS[table].replace(' ', '-')}", f"there is no {NOUNS[table]} `{name}`", help)
 
     def classes(self, setting: Setting) -> Setting:

@@ -1,16 +1,34 @@
-"""Compile a policy's CEL, each expression in the scope where it stands, and place its faults in the file."""
+"""Compile a policy's CEL, alone or in a hint's `{{ }}`, in the scope where it stands, and place its faults."""
 
-from collections.abc import Mapping
+import json
+import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
 
 from policyloop import cel
-from policyloop.policy.findings import Finding
+from policyloop.cel.tree import Node
+from policyloop.policy.findings import Finding, Severity
 from policyloop.policy.model import Setting
 from policyloop.policy.source import Place
-from policyloop.policy.template import Template, placeholders
 from policyloop.policy.variables import SCOPES, VARIABLES
 
 ANYWHERE = "anywhere"
+MAX_VALUE_CHARS = 1000
+
+_LEXEME = re.compile(r""""(?:[^"\\]++|\\.)*+"|'(?:[^'\\]++|\\.)*+'|[{}]""", re.DOTALL)
+
+
+@dataclass(frozen=True, slots=True)
+class Template:
+    name: str
+    source: str
+    parts: tuple[str | cel.Program, ...]
+
+    def render(self, bindings: Mapping[str, Any]) -> str:
+        """Fill the placeholders once: what they yield is never expanded. Raises `CelError`."""
+        return "".join(part if isinstance(part, str) else _text(part.evaluate(bindings)) for part in self.parts)
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +39,10 @@ class Expression:
     place: Place
     offset: int
     tools: tuple[str, ...]
+
+    def finding(self, node: Node, name: str, message: str, help: str, severity: Severity = "error") -> Finding:
+        start, end = node.token
+        return self.place.finding(name, message, help, severity=severity, within=(self.offset + start, end - start))
 
 
 class Expressions:
@@ -50,7 +72,7 @@ class Expressions:
     def template(self, name: str, setting: Setting, scope: str, tools: tuple[str, ...] = ()) -> Template:
         text, done = setting.value, 0
         parts: list[str | cel.Program] = []
-        for start, end in placeholders(text):
+        for start, end in _placeholders(text):
             if end is None:
                 help = 'end it with }}, or write {{ "{{" }} for the braces themselves'
                 self._findings.append(
@@ -75,3 +97,30 @@ class Expressions:
             homes = " or ".join(f"`{other}`" for other, names in SCOPES.items() if word in names)
             help = f"it needs {homes}; here there are " + ", ".join(sorted(self._scopes[scope]))
         return setting.place.finding(name, message, help, within=(offset + problem.offset, problem.length))
+
+
+def _placeholders(text: str) -> Iterator[tuple[int, int | None]]:
+    """The start and end of the CEL in each placeholder. One that is never closed has no end."""
+    end: int | None = -2
+    while end is not None and (start := text.find("{{", end + 2)) >= 0:
+        end = _closing(text, start + 2)
+        yield start + 2, end
+
+
+def _closing(text: str, start: int) -> int | None:
+    depth = 0
+    for lexeme in _LEXEME.finditer(text, start):
+        if depth <= 0 and text.startswith("}}", lexeme.start()):
+            return lexeme.start()
+        depth += (lexeme[0] == "{") - (lexeme[0] == "}")
+    return None
+
+
+def _text(value: object) -> str:
+    if isinstance(value, str):
+        text = value
+    elif isinstance(value, timedelta):
+        text = f"{value.total_seconds():g}s"
+    else:
+        text = json.dumps(value, ensure_ascii=False, default=str)
+    return text if len(text) <= MAX_VALUE_CHARS else text[: MAX_VALUE_CHARS - 1] + "…"

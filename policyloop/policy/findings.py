@@ -4,7 +4,6 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from difflib import get_close_matches
 from typing import Literal
 
 Severity = Literal["error", "warning"]
@@ -67,20 +66,6 @@ class PolicyError(ValueError):
 def in_order(findings: Iterable[Finding]) -> list[Finding]:
     """Sort by place, and say each thing once."""
     return sorted(dict.fromkeys(findings), key=lambda finding: (finding.file, finding.line, finding.column))
-
-
-def closest(word: str, candidates: Iterable[str], cutoff: float = 0.6) -> str | None:
-    folded = {candidate.lower(): candidate for candidate in candidates}
-    matches = get_close_matches(word.lower(), folded, n=1, cutoff=cutoff)
-    return folded[matches[0]] if matches else None
-
-
-def suggest(word: str, candidates: Iterable[str], otherwise: str = "") -> str:
-    """A way out for a name that is not among `candidates`."""
-    names = list(candidates)
-    if match := closest(word, names):
-        return f"did you mean `{match}`?"
-    return otherwise or "use one of: " + ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
 
 
 def _hide_password(text: str) -> str:

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from policyloop.policy.findings import Finding, PolicyError, suggest
+from policyloop.cel.spelling import suggest
+from policyloop.policy.findings import Finding, PolicyError
 from policyloop.policy.model import Setting
 from policyloop.policy.shape import POLICY_FILE
 from policyloop.policy.source import Place, Source
@@ -79,9 +80,9 @@ class Layers:
     def _add(self, source: Source, identity: str) -> Layer:
         data, findings = POLICY_FILE.check(source)
         self.findings += findings
-        if "version" not in source.data:
-            message = "the policy has no `version`" if source.data else "the policy is empty"
-            self.findings.append(source.at().finding("missing-key", message, "start the file with `version = 1`"))
+        if not source.data:  # More likely a file that was cut short than a wish for the defaults.
+            help = "for the defaults alone, write `version = 1`"
+            self.findings.append(source.at().finding("missing-key", "the policy is empty", help))
         layer = Layer(source, data, {self._merged[_identity(DEFAULT)]} if self._merged else set())
         self._open[identity] = source.file
         for index, name in enumerate(data.get("extends", ())):

@@ -80,6 +80,8 @@ def assemble(draft: Draft) -> Policy:
 
 
 def _revision(layers: Layers) -> str:
-    """A hash of what the files say: layout, comments and the files' own paths do not count."""
-    content = [{key: value for key, value in layer.data.items() if key != "extends"} for layer in layers]
+    """A hash of what the files say: layout, comments, `version = 1` and the files' own paths do not count."""
+    content = [
+        {key: value for key, value in layer.data.items() if key not in ("extends", "version")} for layer in layers
+    ]
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:12]

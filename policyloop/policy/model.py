@@ -13,7 +13,7 @@ from policyloop.policy.source import Place
 
 if TYPE_CHECKING:
     from policyloop.cel import Program
-    from policyloop.policy.template import Template
+    from policyloop.policy.expressions import Template
     from policyloop.policy.variables import Effect
 
 Event = Literal["tool_call", "tool_error", "turn"]
@@ -179,11 +179,16 @@ class Policy:
     def _cached_tool(self) -> Callable[[str, Effect | None], ToolPolicy]:
         return lru_cache(maxsize=2048)(self._tool)  # Bounded, because models invent names.
 
-    def _tool(self, name: str, effect: Effect | None) -> ToolPolicy:
+    def settings(self, name: str) -> dict[str, Setting]:
+        """What `[tools]` says of a tool: each key from the most specific pattern that sets it."""
         settings: dict[str, Setting] = {}
         matching = [pattern for pattern in self.patterns if globs.matches(pattern, name)]
         for pattern in sorted(matching, key=globs.specificity):
             override(settings, self.patterns[pattern])
+        return settings
+
+    def _tool(self, name: str, effect: Effect | None) -> ToolPolicy:
+        settings = self.settings(name)
         if effect and settings["effect"].place.file == self.files[0]:
             settings["effect"] = Setting(effect, settings["effect"].place)
         settings.setdefault("retry", self.effects[settings["effect"].value])

@@ -1,9 +1,9 @@
 """Gather the rules of a policy's files, compile them, and put them in the order to try."""
 
 from policyloop import cel
+from policyloop.cel.spelling import suggest
 from policyloop.policy.draft import Draft
 from policyloop.policy.expressions import ANYWHERE
-from policyloop.policy.findings import suggest
 from policyloop.policy.layers import Layer
 from policyloop.policy.model import ACTIONS, Rule, Setting
 from policyloop.policy.source import Place

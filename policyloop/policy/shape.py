@@ -6,18 +6,19 @@ Any key may be left out of a file, since another may set it: what is required is
 import re
 from typing import Annotated, Any, Literal
 
-import re2
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, WithJsonSchema, with_config
 from typing_extensions import TypedDict
 
-from policyloop.policy.context import TYPES, type_name, widen
-from policyloop.policy.findings import suggest
+from policyloop.cel import CelError
+from policyloop.cel.functions.strings import compile_regex
+from policyloop.cel.spelling import suggest
+from policyloop.policy.context import SYNONYMS, TYPES, type_name, widen
 from policyloop.policy.model import Action, Event
 from policyloop.policy.validation import Invalid, Shape
 from policyloop.policy.variables import Effect
 
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
-_AMOUNT = r"([0-9]+(?:\.[0-9]+)?)(ms|s|m|h|d)"
+_AMOUNT = r"([0-9]+(?:\.[0-9]+)?) ?(ms|s|m|h|d) ?"
 _TARGET = re.compile(r"\$\{|(sqlite|postgres|postgresql|amqps?|https?)(\+\w+)?:", re.IGNORECASE)
 
 
@@ -35,6 +36,11 @@ def _not_zero(seconds: float) -> float:
     if not seconds:
         raise Invalid("must be longer than zero", "for no limit in practice, give a long one")
     return seconds
+
+
+def _whole(value: object) -> object:
+    """TOML reads 4e5 as a float."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _version(value: object) -> object:
@@ -56,14 +62,11 @@ def _input_path(text: str) -> str:
 
 
 def _pattern(text: str) -> str:
-    options = re2.Options()
-    options.log_errors = False
     try:
-        if re2.compile(text, options).search(""):
+        if compile_regex(text).search(b""):
             raise Invalid("matches the empty text", "make it match at least one character")
-    except re2.error as error:
-        message = f"bad regular expression: {error.args[0].decode(errors='replace')}"
-        raise Invalid(message, "RE2 has no look-around and no back-references") from None
+    except CelError as error:
+        raise Invalid(error.problems[0].message, error.problems[0].help) from None
     return text
 
 
@@ -91,10 +94,12 @@ def _context_value(value: Any) -> dict[str, Any]:
         return {"type": type_name(value), "default": value}
     for key in value:
         if key not in ("type", "default"):
-            raise Invalid("unknown key", suggest(key, ("type", "default")), key, name="unknown-key")
-    kind = value.get("type")
-    if not isinstance(kind, str) or kind not in TYPES:
-        raise Invalid("expected the name of a type", suggest(str(kind), TYPES), "type")
+            help = suggest(key, ("type", "default"), "use `type` and `default`; a map goes in { default = { ... } }")
+            raise Invalid("unknown key", help, key, name="unknown-key")
+    kind = str(value.get("type", type_name(value.get("default"))))
+    kind = SYNONYMS.get(kind, kind)
+    if kind not in TYPES:
+        raise Invalid("expected the name of a type", suggest(kind, TYPES), "type")
     default = widen(value.get("default"), kind)
     if default is not None and type_name(default) != kind:
         raise Invalid(f"expected a value of type {kind}", "change the default or the type", "default")
@@ -106,13 +111,13 @@ def _about(description: str) -> Any:
 
 
 _DURATION_SCHEMA = WithJsonSchema({"type": "string", "pattern": f"^({_AMOUNT})+$"})
-_CONTEXT_TABLE = {"properties": {"type": {"enum": list(TYPES)}, "default": {}}, "additionalProperties": False}
+_CONTEXT_TABLE = {"properties": {"type": {"enum": [*TYPES, *SYNONYMS]}, "default": {}}, "additionalProperties": False}
 _table = with_config(ConfigDict(extra="forbid", strict=True, allow_inf_nan=False))
 
 Wait = Annotated[float, BeforeValidator(parse_duration), _DURATION_SCHEMA]
 Duration = Annotated[float, BeforeValidator(parse_duration), AfterValidator(_not_zero), _DURATION_SCHEMA]
-Count = Annotated[int, Field(ge=0, lt=2**63)]
-Positive = Annotated[int, Field(ge=1, lt=2**63)]
+Count = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_whole)]
+Positive = Annotated[int, Field(ge=1, lt=2**63), BeforeValidator(_whole)]
 Dollars = Annotated[float, Field(ge=0)]
 Name = Annotated[str, Field(min_length=1)]
 InputPaths = list[Annotated[str, AfterValidator(_input_path)]]
@@ -238,7 +243,7 @@ class Dlq(TypedDict, total=False):
 class PolicyFile(TypedDict, total=False):
     """A policyloop policy."""
 
-    version: Annotated[Literal[1], BeforeValidator(_version), _about("The format's version.")]
+    version: Annotated[Literal[1], BeforeValidator(_version), _about("The format's version. Without it, 1.")]
     name: Annotated[Name, _about("The name in logs and letters. By default, the file's.")]
     extends: Annotated[
         list[Name],

@@ -3,7 +3,7 @@
 from policyloop import cel
 from policyloop.policy import globs
 from policyloop.policy.draft import Draft
-from policyloop.policy.layers import Layer
+from policyloop.policy.layers import BUILTINS, Layer
 from policyloop.policy.model import RetryClass, Setting, override, rivals
 
 _EXPRESSIONS = {
@@ -25,12 +25,14 @@ def compile_retry(draft: Draft) -> dict[str, RetryClass]:
     for name, given in draft.tables("retry", "when").items():
         settings = built_in | given
         first, longest = settings["initial_backoff"], settings["max_backoff"]
-        if first.value > longest.value and order.index(first.place.source) >= order.index(longest.place.source):
-            message = f"is longer than max_backoff ({longest.value:g}s)"
-            draft.error(first.place, "bad-value", message, "shorten it, or raise max_backoff")
+        if first.value > longest.value:
+            if first.place.source is longest.place.source:
+                message = f"is longer than max_backoff ({longest.value:g}s)"
+                draft.error(first.place, "bad-value", message, "shorten it, or raise max_backoff")
+            # An inherited wait gives way to one that was set later.
+            first = longest = max(first, longest, key=lambda setting: order.index(setting.place.source))
         if when := draft.expressions.program(settings["when"], "tool_error", cel.BOOL):
-            attempts = settings["max_attempts"].value
-            classes[name] = RetryClass(name, when, attempts, min(first.value, longest.value), longest.value)
+            classes[name] = RetryClass(name, when, settings["max_attempts"].value, first.value, longest.value)
     return classes
 
 
@@ -89,9 +91,11 @@ def _check_ties(draft: Draft, patterns: Patterns) -> None:
 
 
 def _conflicts(ours: dict[str, Setting], theirs: dict[str, Setting]) -> list[tuple[Setting, Setting]]:
+    """A built-in glob, which its user cannot edit, gives way to a later one."""
     return [
         (setting, theirs[rival])
         for name, setting in ours.items()
         for rival in rivals(name)
         if rival in theirs and (rival, theirs[rival].value) != (name, setting.value)
+        if theirs[rival].place.file not in BUILTINS
     ]

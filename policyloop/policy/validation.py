@@ -8,7 +8,8 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
-from policyloop.policy.findings import Finding, closest, suggest
+from policyloop.cel.spelling import closest, suggest
+from policyloop.policy.findings import Finding
 from policyloop.policy.positions import Key
 from policyloop.policy.source import Source
 
@@ -56,7 +57,8 @@ class Shape:
     def _finding(self, source: Source, error: ErrorDetails) -> Finding:
         place, kind, context = source.at(*error["loc"]), error["type"], error.get("ctx", {})
         if kind == "extra_forbidden":
-            return place.finding("unknown-key", "unknown key", self._instead_of(error["loc"]), on_key=True)
+            help = self._instead_of(error["loc"], error["input"])
+            return place.finding("unknown-key", "unknown key", help, on_key=True)
         if isinstance(invalid := context.get("error"), Invalid):
             on_key = invalid.name == "unknown-key"
             return place.at(*invalid.key).finding(invalid.name, str(invalid), invalid.help, on_key=on_key)
@@ -70,9 +72,11 @@ class Shape:
         message = "cannot be empty" if empty else error["msg"].replace("Input should", "must")
         return place.finding("bad-value", message, "change it, or leave the key out")
 
-    def _instead_of(self, key: Key) -> str:
+    def _instead_of(self, key: Key, value: object) -> str:
         name, known = str(key[-1]), self._node(key[:-1]).get("properties", {})
         if not closest(name, known, cutoff=0.8):
+            if len(key) == 3 and isinstance(key[1], str) and isinstance(value, dict) and value.keys() & known:
+                return f'a name with a dot goes in quotes, as in [{key[0]}."{key[1]}.{name}"]'
             top = self.json_schema["properties"]
             if name in top:
                 return "move it to the top of the file, above the first [table]"

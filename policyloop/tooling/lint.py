@@ -1,17 +1,17 @@
 """Everything that can be known to be wrong with policies without running them."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache
 
 from policyloop.core.scrub import find_credential
-from policyloop.policy import Finding, Policy, PolicyError, RetryClass, globs, positions
+from policyloop.policy import Finding, Policy, PolicyError, RetryClass, positions
 from policyloop.policy.draft import Draft
 from policyloop.policy.findings import in_order
-from policyloop.policy.layers import Layers
+from policyloop.policy.layers import DEFAULT, Layers
 from policyloop.policy.loader import assemble
-from policyloop.policy.model import Setting
 from policyloop.policy.source import Place, Source
 from policyloop.tooling.lint_rules import dead_rules
 from policyloop.tooling.lint_tools import Schemas, tool_findings
@@ -19,6 +19,7 @@ from policyloop.tooling.lint_tools import Schemas, tool_findings
 # What only lint reports. An error that keeps a policy from loading cannot be silenced.
 SILENCEABLE = (
     "credential",
+    "impossible-input",
     "never-matches",
     "retries-exceed-duration",
     "shadowed-rule",
@@ -33,6 +34,8 @@ SILENCEABLE = (
 )
 
 _IGNORE = re.compile(r"policyloop:\s*ignore(-file)?\[([^]]*)\]", re.IGNORECASE)
+# A key such as `api_key` or `expired-token` holds no secret if its value is a table, a bool or a sentence.
+_NO_SECRET_ASSIGNED = re.compile(r"""=(?= *(?:[{[]|true\b|false\b|"[^" ]++ [^" ]++ |'[^' ]++ [^' ]++ ))""")
 
 
 def lint(paths: Iterable[str], tools: Schemas | None = None, ignore: Collection[str] = ()) -> list[Finding]:
@@ -48,10 +51,10 @@ def lint(paths: Iterable[str], tools: Schemas | None = None, ignore: Collection[
             continue
         draft = Draft(layers)
         drafts.append((path, draft, assemble(draft)))
-    in_use = {(place.file, place.key) for _, draft, _ in drafts for _, place, used in _definitions(draft) if used}
     extended = {file for _, _, policy in drafts for file in policy.files[:-1]}
+    idle = _in_every_policy([(policy, [*dead_rules(policy), *_unused(draft)]) for _, draft, policy in drafts])
     for path, draft, policy in drafts:
-        extra = [*dead_rules(policy), *_slow_retries(draft, policy), *_unused(draft, in_use)]
+        extra = [*idle, *_slow_retries(draft, policy)]
         if tools is not None:  # A base may leave effects to the policies that extend it.
             found = tool_findings(draft, policy, tools)
             extra += (finding for finding in found if finding.name != "undeclared-effect" or path not in extended)
@@ -63,21 +66,24 @@ def lint(paths: Iterable[str], tools: Schemas | None = None, ignore: Collection[
     return in_order(map(_without_credentials, findings))
 
 
-def _definitions(draft: Draft) -> Iterator[tuple[str, Place, bool]]:
-    """Each hint, retry class and param: its kind, its place, and whether this policy uses it."""
-    for table, kind in ("hints", "hint"), ("retry", "retry-class"):
-        yield from ((kind, place, (table, name) in draft.used) for name, place in draft.declared[table].items())
-    unused = draft.unused_params()
-    yield from (("param", place, name not in unused) for name, place in draft.layers.declared("params").items())
+def _in_every_policy(found: list[tuple[Policy, list[Finding]]]) -> list[Finding]:
+    """A part of a shared file is not idle if it serves one of the policies that rest on it."""
+    readers = Counter(file for policy, _ in found for file in policy.files)
+    by_part: dict[tuple[str, str], list[Finding]] = {}
+    for finding in (finding for _, findings in found for finding in findings):
+        by_part.setdefault((finding.file, finding.key), []).append(finding)
+    return [same[0] for (file, _), same in by_part.items() if len(same) == readers[file]]
 
 
-def _unused(draft: Draft, in_use: Collection[tuple[str, positions.Key]]) -> Iterator[Finding]:
-    uses = {"hint": "a rule's `hint`", "retry-class": "a `retry` list", "param": "an expression"}
-    for kind, place, _ in _definitions(draft):
-        # What an expression that did not compile reads is not known.
-        if (place.file, place.key) not in in_use and not (kind == "param" and draft.findings):
-            help = f"name it in {uses[kind]}, or remove it"
-            yield place.finding(f"unused-{kind}", "is never used", help, severity="warning", on_key=True)
+def _unused(draft: Draft) -> Iterator[Finding]:
+    def finding(place: Place, name: str, use: str) -> Finding:
+        return place.finding(name, "is never used", f"name it in {use}, or remove it", severity="warning", on_key=True)
+
+    for table, kind, use in ("hints", "hint", "a rule's `hint`"), ("retry", "retry-class", "a `retry` list"):
+        places = (place for name, place in draft.declared[table].items() if (table, name) not in draft.used)
+        yield from (finding(place, f"unused-{kind}", use) for place in places)
+    if not draft.findings:  # What an expression that did not compile reads is not known.
+        yield from (finding(place, "unused-param", "an expression") for place in draft.unused_params().values())
 
 
 def _slow_retries(draft: Draft, policy: Policy) -> Iterator[Finding]:
@@ -90,24 +96,16 @@ def _slow_retries(draft: Draft, policy: Policy) -> Iterator[Finding]:
             place = draft.declared["retry"][name].at("max_attempts")
             yield place.finding("retries-exceed-duration", message, help, severity="warning")
     for pattern, own in policy.patterns.items():
-        if "retry" not in own or not (timeout := _timeout(pattern, policy)) or timeout.place.file == policy.files[0]:
+        timeout = policy.settings(pattern)["timeout"] if "retry" in own else None
+        if not timeout or timeout.place.file == DEFAULT:
             continue
         for index, name in enumerate(own["retry"].value):
             if (listed := policy.retry.get(name)) and listed.max_attempts > 1:
                 total = _waits(listed) + listed.max_attempts * timeout.value
                 if _waits(listed) <= limit < total:
                     message = f"{listed.max_attempts} attempts take up to {total:g}s, but a run has {limit:g}s"
-                    yield (
-                        own["retry"]
-                        .place.at(index)
-                        .finding("retries-exceed-duration", message, help, severity="warning")
-                    )
-
-
-def _timeout(pattern: str, policy: Policy) -> Setting | None:
-    setters = (other for other, settings in policy.patterns.items() if "timeout" in settings)
-    covering = [other for other in setters if globs.covers(other, pattern)]
-    return policy.patterns[max(covering, key=globs.specificity)]["timeout"] if covering else None
+                    place = own["retry"].place.at(index)
+                    yield place.finding("retries-exceed-duration", message, help, severity="warning")
 
 
 def _waits(retry: RetryClass) -> float:
@@ -127,6 +125,7 @@ def _credentials(source: Source) -> Iterator[Finding]:
 @lru_cache(maxsize=8)
 def _credential(line: str) -> tuple[int, int] | None:
     """The place of a line's credential or, if it has several, all from the first on."""
+    line = _NO_SECRET_ASSIGNED.sub(" ", line)
     span = find_credential(line)
     return (span[0], len(line)) if span and find_credential(line[span[1] :]) else span
 

@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from policyloop.cel.spelling import closest
 from policyloop.policy import PolicyError
-from policyloop.policy.findings import closest
 from policyloop.policy.shape import PolicyFile
 from policyloop.policy.source import Source
 

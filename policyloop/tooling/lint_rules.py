@@ -1,61 +1,102 @@
 """Find the rules that can never decide anything.
 
-A condition is read as terms joined by `&&`. Comparisons of a field with a constant are reasoned about, and any other
-term is known only by its text. So some dead rules go unreported, but a live one is never called dead.
+A condition is read as terms joined by `&&`. Comparisons of a field with constants are reasoned about, and any other
+term is known only by its form. So some dead rules go unreported, but a live one is never called dead.
 """
 
 import operator
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import inf, nextafter
-from typing import Any
+from typing import Any, NamedTuple
 
 from policyloop import cel
+from policyloop.cel.tree import Node
 from policyloop.policy import Finding, Policy, Rule, globs
+from policyloop.policy.source import dotted
 
-_LEXEME = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|//.*|&&|\|\||[<>=!]=|[\w.]+|\S""")
-_UNREAD_QUOTES = re.compile(r"""\b[rR][bB]?["']|'''|\"\"\"""")
-_FIELD = re.compile(r"[a-z]\w*(\.\w+)+")
-_OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
-    "==": operator.eq,
-    "!=": operator.ne,
+_ORDERINGS: dict[str, Callable[[Any, Any], bool]] = {
     "<": operator.lt,
     "<=": operator.le,
     ">": operator.gt,
     ">=": operator.ge,
 }
+_MIRRORED = {"==": "==", "!=": "!=", "<": ">", "<=": ">=", ">": "<", ">=": "<="}
 
-Comparison = tuple[str, float | str]
+Constant = float | str  # A string is held in quotes, and a bool by its name, since Python takes True for 1.
+
+
+class Comparison(NamedTuple):
+    """A field against some operands. `in` a written list counts as `==`, which one of them must meet."""
+
+    path: tuple[str, ...]
+    op: str
+    operands: Sequence[Node]
+
+
+def comparison(node: Node) -> Comparison | None:
+    if node.kind != "call" or node.value not in (*_MIRRORED, "in"):
+        return None
+    op, (left, right) = node.value, node.children
+    if op == "in":
+        return Comparison(left.path, "==", right.children) if _is_field(left) and right.kind == "list" else None
+    if _is_field(left):
+        return Comparison(left.path, op, [right])
+    return Comparison(right.path, _MIRRORED[op], [left]) if _is_field(right) else None
+
+
+def conjuncts(node: Node) -> Iterator[Node]:
+    """The terms that must all hold."""
+    if (node.kind, node.value) == ("logic", "&&"):
+        for child in node.children:
+            yield from conjuncts(child)
+    else:
+        yield node
+
+
+def _is_field(node: Node) -> bool:
+    return node.kind == "select" and node.path[:1] not in ((), ("params",))
+
+
+class _Test(NamedTuple):
+    op: str
+    constants: frozenset[Constant]
+
+    def admits(self, value: Constant) -> bool:
+        if self.op in _ORDERINGS:
+            return not isinstance(value, str) and _ORDERINGS[self.op](value, *self.constants)
+        return (value in self.constants) == (self.op == "==")
 
 
 @dataclass
 class _Condition:
     terms: set[str] = field(default_factory=set)
-    comparisons: dict[str, list[Comparison]] = field(default_factory=dict)
+    tests: dict[str, list[_Test]] = field(default_factory=dict)
 
     @cached_property
-    def samples(self) -> dict[str, list[float | str]]:
-        """For each field, values that meet its comparisons, the least and the greatest among them."""
+    def samples(self) -> dict[str, list[Constant]]:
+        """For each field, values that pass its tests, the least and the greatest among them."""
         return {
-            name: [value for value in _edges(comparisons) if _holds(value, comparisons)]
-            for name, comparisons in self.comparisons.items()
+            name: [value for value in _edges(tests) if all(test.admits(value) for test in tests)]
+            for name, tests in self.tests.items()
         }
 
     def implies(self, other: "_Condition") -> bool:
-        for name, wanted in other.comparisons.items():
-            if name not in self.samples or not all(_holds(value, wanted) for value in self.samples[name]):
+        for name, wanted in other.tests.items():
+            if name not in self.tests or not all(test.admits(each) for test in wanted for each in self.samples[name]):
                 return False
-            if any(op == "!=" and _holds(value, self.comparisons[name]) for op, value in wanted):
+            excluded = (value for test in wanted if test.op == "!=" for value in test.constants)
+            if any(all(test.admits(value) for test in self.tests[name]) for value in excluded):
                 return False
         return other.terms <= self.terms
 
     def marks(self) -> list[object]:
         """What a condition shares with any that implies it, the most telling first. It spares comparing all pairs."""
-        equalities = [(name, value) for name, each in self.comparisons.items() for op, value in each if op == "=="]
-        return [*equalities, *sorted(self.terms, key=len, reverse=True), *self.comparisons, None]
+        tests = ((name, test) for name, each in self.tests.items() for test in each)
+        equalities = [(name, test) for name, test in tests if test.op == "==" and len(test.constants) == 1]
+        return [*equalities, *sorted(self.terms, key=len, reverse=True), *self.tests, None]
 
 
 def dead_rules(policy: Policy) -> Iterator[Finding]:
@@ -85,66 +126,53 @@ def _covers(wider: Rule, rule: Rule) -> bool:
 
 def _why_never(rule: Rule, condition: _Condition, policy: Policy) -> str | None:
     with suppress(cel.CelError):
-        if "false" in condition.terms or (rule.when and rule.when.is_constant and not rule.when.evaluate({})):
+        if rule.when and rule.when.is_constant and not rule.when.evaluate({}):
             return "is always false"
-    for name, comparisons in condition.comparisons.items():
-        if not (values := condition.samples[name]):
+    for name, values in condition.samples.items():
+        if not values:
             return f"no value of {name} meets every condition"
         limit = policy.budget.max_turns
-        if name == "run.turn" and limit and all(_holds(value, [(">", limit)]) for value in values):
+        if name == "run.turn" and limit and all(isinstance(value, float) and value > limit for value in values):
             return f"a run ends at max_turns = {limit}"
-        if name == "tool.name" and any(op == "==" for op, _ in comparisons) and not rule.applies_to(str(values[0])):
-            return f"`{values[0]}` is not among the rule's tools"
+        is_named = name == "tool.name" and inf not in values
+        if is_named and not any(rule.applies_to(str(value)[1:-1]) for value in values):
+            return f"`{str(min(values))[1:-1]}` is not among the rule's tools"
     return None
 
 
 def _read(rule: Rule, params: dict[str, Any]) -> _Condition:
     condition = _Condition()
-    for term in _terms(rule.when.source) if rule.when else ():
-        is_comparison = len(term) == 3 and term[1] in _OPERATORS and _FIELD.fullmatch(term[0])
-        value = _constant(term[2], params) if is_comparison and not term[0].startswith("params.") else None
-        if value is not None and (term[1] in ("==", "!=") or not isinstance(value, str)):
-            condition.comparisons.setdefault(term[0], []).append((term[1], value))
-        elif term != ["true"]:
-            condition.terms.add(" ".join(term))
+    for term in conjuncts(rule.when.tree) if rule.when else ():
+        if found := _as_test(term, params):
+            condition.tests.setdefault(dotted(found[0]), []).append(found[1])
+        elif term.kind != "literal":
+            condition.terms.add(repr([(node.kind, node.value, len(node.children)) for node in term.walk()]))
     return condition
 
 
-def _terms(source: str) -> list[list[str]]:
-    if _UNREAD_QUOTES.search(source):
-        return [[source]]
-    lexemes = [lexeme for lexeme in _LEXEME.findall(source) if not lexeme.startswith("//")]
-    terms: list[list[str]] = [[]]
-    depth = 0
-    for lexeme in lexemes:
-        depth += (lexeme in "([{") - (lexeme in ")]}")
-        if not depth and lexeme in ("||", "?"):
-            return [lexemes]
-        if not depth and lexeme == "&&":
-            terms.append([])
-        else:
-            terms[-1].append(lexeme)
-    return terms
+def _as_test(term: Node, params: dict[str, Any]) -> tuple[tuple[str, ...], _Test] | None:
+    negated = (term.kind, term.value) == ("call", "!")
+    if _is_field(flag := term.children[0] if negated else term):
+        return flag.path, _Test("==", frozenset([str(not negated)]))
+    if not (found := comparison(term)):
+        return None
+    constants = [_constant(operand, params) for operand in found.operands]
+    known = frozenset(each for each in constants if each is not None)
+    if None in constants or (found.op in _ORDERINGS and isinstance(constants[0], str)):
+        return None
+    return found.path, _Test(found.op, known)
 
 
-def _constant(lexeme: str, params: dict[str, Any]) -> float | str | None:
-    if lexeme[0] in "\"'":
-        return None if "\\" in lexeme else lexeme[1:-1]
-    if re.fullmatch(r"[0-9]{1,12}(\.[0-9]+)?", lexeme):
-        return float(lexeme)
-    value = params.get(lexeme.removeprefix("params.")) if lexeme.startswith("params.") else None
-    return value if type(value) is str or (type(value) in (int, float) and abs(value or 0) < 1e12) else None
+def _constant(node: Node, params: dict[str, Any]) -> Constant | None:
+    value = node.value if node.kind == "literal" else None
+    if node.kind == "select" and node.path == ("params", node.value):
+        value = params.get(node.value)
+    if isinstance(value, str | bool):
+        return f'"{value}"' if isinstance(value, str) else str(value)
+    return float(value) if isinstance(value, int | float) and abs(value) < 2**53 else None
 
 
-def _edges(comparisons: list[Comparison]) -> Iterator[float | str]:
-    for _, value in comparisons:
+def _edges(tests: list[_Test]) -> Iterator[Constant]:
+    for value in {constant for test in tests for constant in test.constants}:
         yield from [value] if isinstance(value, str) else [value, nextafter(value, -inf), nextafter(value, inf)]
     yield from (-inf, inf)
-
-
-def _holds(value: float | str, comparisons: list[Comparison]) -> bool:
-    for op, constant in comparisons:
-        alike = isinstance(value, str) == isinstance(constant, str)
-        if not (_OPERATORS[op](value, constant) if alike else op == "!="):
-            return False
-    return True

@@ -1,24 +1,25 @@
 """Check a policy against the definitions of the tools that it will govern."""
 
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from policyloop.cel.spelling import suggest
+from policyloop.cel.tree import Node
 from policyloop.core.schema import strict_problems
 from policyloop.policy import Finding, Policy, globs
 from policyloop.policy.draft import Draft
 from policyloop.policy.expressions import Expression
-from policyloop.policy.findings import suggest
 from policyloop.policy.layers import DEFAULT
 from policyloop.policy.source import Place, dotted
+from policyloop.tooling.lint_rules import comparison, conjuncts
 
-# Input schemas by tool name. A tool that the API defines has none.
-Schemas = dict[str, dict[str, Any] | None]
+Schema = dict[str, Any]
+Schemas = dict[str, Schema | None]  # by tool name. A tool that the API defines has none
 
-_NAMED_TOOLS = re.compile(
-    r"""(?:(?<![\w.])tool\.name|(?<![\w.])(?!context|params)\w+\.tool)\s*(?:[=!]=\s*("[^"]*"|'[^']*')|in\s*(\[[^]]*\]))"""
-)
-_GUARD = re.compile(r"\bhas\s*\(|\bin\s+call\.input|\btool\.(name|effect)|\.\?|\[\?")
+_INPUT: tuple[str, ...] = ("call", "input")
+_TOOL_NAME = ("tool", "name")
+_JSON_TYPES = {str: {"string"}, bool: {"boolean"}, int: {"integer", "number"}, float: {"integer", "number"}}
+_SCALARS = ("string", "boolean", "integer", "number", "null")
 
 
 def schemas_of(definitions: Any) -> Schemas:
@@ -32,7 +33,7 @@ def schemas_of(definitions: Any) -> Schemas:
             continue
         if not isinstance(tool, dict) or not isinstance(tool.get("name"), str):
             raise ValueError(f"tool {number} has no name")
-        schemas[tool["name"]] = schema = tool.get("input_schema", tool.get("inputSchema"))
+        schemas[globs.api_name(tool["name"])] = schema = tool.get("input_schema", tool.get("inputSchema"))
         if not isinstance(schema, dict | None):
             raise ValueError(f"the input schema of {tool['name']} is not an object")
     return schemas
@@ -43,17 +44,18 @@ def tool_findings(draft: Draft, policy: Policy, schemas: Schemas) -> Iterator[Fi
     disabled = {name for layer in draft.layers for name in layer.data.get("disable", ())}
     for layer in draft.layers:
         for pattern, setting in layer.settings("tools").items():
-            yield from _check_name(pattern, setting.place, schemas, on_key=True)
+            yield from _check_pattern(pattern, setting.place, schemas, on_key=True)
         for index, rule in enumerate(layer.data.get("rules", ())):
             place = layer.source.at("rules", index)
             if place in live or rule.get("id") not in disabled:
                 for position, pattern in enumerate(rule.get("tools", ())):
-                    yield from _check_name(pattern, place.at("tools", position), schemas)
+                    yield from _check_pattern(pattern, place.at("tools", position), schemas)
     for pattern, settings in policy.patterns.items():
         for setting in filter(None, map(settings.get, ("fingerprint.ignore", "fingerprint.only"))):
-            for index, path in enumerate(setting.value):
-                if unknown := _unknown_field(path.split("."), _matching([pattern], schemas)):
-                    yield setting.place.at(index).finding("unknown-input-field", *unknown[1:])
+            for index, path in enumerate(each.split(".") for each in setting.value):
+                for depth in range(len(path)):
+                    if unknown := _unknown_field(path[: depth + 1], _matching([pattern], schemas)):
+                        yield setting.place.at(index).finding("unknown-input-field", *unknown)
     for expression in draft.expressions.compiled:
         yield from _check_expression(expression, schemas)
     for name, schema in schemas.items():
@@ -61,54 +63,112 @@ def tool_findings(draft: Draft, policy: Policy, schemas: Schemas) -> Iterator[Fi
             yield from _check_settings(name, schema, policy, list(draft.layers)[-1].source.at("tools"))
 
 
-def _check_name(pattern: str, place: Place, schemas: Schemas, **where: Any) -> Iterator[Finding]:
+def _check_pattern(pattern: str, place: Place, schemas: Schemas, *, on_key: bool = False) -> Iterator[Finding]:
     if not _matching([pattern], schemas):
         message = f"no tool {'matches' if globs.is_glob(pattern) else 'is called'} `{pattern}`"
-        yield place.finding("unknown-tool", message, suggest(pattern, schemas), **where)
+        yield place.finding("unknown-tool", message, suggest(pattern, schemas), on_key=on_key)
 
 
-def _check_settings(name: str, schema: dict[str, Any], policy: Policy, tools_table: Place) -> Iterator[Finding]:
-    matching = (settings for pattern, settings in policy.patterns.items() if globs.matches(pattern, name))
-    if all(settings["effect"].place.file == DEFAULT for settings in matching if "effect" in settings):
+def _check_settings(name: str, schema: Schema, policy: Policy, tools_table: Place) -> Iterator[Finding]:
+    settings = policy.settings(name)
+    if settings["effect"].place.file == DEFAULT and not policy.mcp.trust_annotations:
         message = f"`{name}` has no declared effect, so it counts as a write and is not retried"
         help = f'under [{dotted(("tools", name))}], set effect to "read", "idempotent" or "write"'
         yield tools_table.at(name).finding("undeclared-effect", message, help, severity="warning", on_key=True)
-    strict = policy.tool(name).settings.get("strict")
-    if not strict or not strict.value:
-        return
-    for problem in strict_problems(schema):
-        message = f"strict mode would refuse the schema of `{name}`: {problem}"
-        help = "change the schema, or drop `strict`; a run loosens what it safely can, and otherwise does not start"
-        yield strict.place.finding("strict-schema", message, help, severity="warning")
+    if (strict := settings.get("strict")) and strict.value:
+        for problem in strict_problems(schema):
+            message = f"strict mode would refuse the schema of `{name}`: {problem}"
+            help = "change the schema, or drop `strict`; a run loosens what it safely can, and otherwise does not start"
+            yield strict.place.finding("strict-schema", message, help, severity="warning")
 
 
 def _check_expression(expression: Expression, schemas: Schemas) -> Iterator[Finding]:
-    source, place, tools = expression.program.source, expression.place, _matching(expression.tools, schemas)
-    for named in _NAMED_TOOLS.finditer(source):
-        for name in re.compile(r"""["']([\w.-]+)["']""").finditer(source, *named.span(named.lastindex or 0)):
-            yield from _check_name(name[1], place, schemas, within=(expression.offset + name.start(1), len(name[1])))
-    unguarded = _decides_calls(place) and not _GUARD.search(source)
-    for reference in expression.program.references:
-        if reference.path[:2] != ("call", "input") or not (path := reference.path[2:]):
+    tree, place = expression.program.tree, expression.place
+    nodes, named = list(tree.walk()), list(_names_required(tree))
+    tools = _matching(expression.tools, schemas)
+    for names in named:
+        tools = {name: tools[name] for name in names if name in tools}
+    past_calls = [node.children[1].value for node in nodes if _goes_over_history(node)]
+
+    yield from _unknown_tools(expression, nodes, schemas, [_TOOL_NAME, *((name, "tool") for name in past_calls)])
+    inputs: dict[tuple[str, ...], Schemas] = {(name, "input"): schemas for name in past_calls}
+    inputs[_INPUT] = tools
+    for node in nodes:
+        owners, field = inputs.get(node.path[:2]), node.path[2:]
+        if owners and field and (unknown := _unknown_field(field, owners)):
+            yield expression.finding(node, "unknown-input-field", *unknown)
+
+    # Only before a call is its input sure to fit the schema, and a failure to read it a refusal.
+    if place.key[0] == "rules" and place.source.data["rules"][place.key[1]].get("on") == "tool_call":
+        yield from _impossible_inputs(expression, nodes, tools)
+        if sum(node.path == ("tool",) for node in nodes) == len(named):  # Else it picks tools in some other way.
+            yield from _unguarded_fields(expression, nodes, tools)
+
+
+def _names_required(condition: Node) -> Iterator[list[str]]:
+    """The names in each term that holds only for some tools, such as `tool.name in ["a", "b"]`."""
+    for found in filter(None, map(comparison, conjuncts(condition))):
+        if (found.path, found.op) == (_TOOL_NAME, "==") and all(map(Node.is_text, found.operands)):
+            yield [name.value for name in found.operands]
+
+
+def _goes_over_history(node: Node) -> bool:
+    """`run.history.exists(c, ...)`, with or without filters in between."""
+    if node.kind != "macro":
+        return False
+    source = node.children[0]
+    return source.path == ("run", "history") or (source.value == "filter" and _goes_over_history(source))
+
+
+def _unknown_tools(
+    expression: Expression, nodes: list[Node], schemas: Schemas, paths: list[tuple[str, str]]
+) -> Iterator[Finding]:
+    for found in filter(None, map(comparison, nodes)):
+        if found.path in paths and found.op in ("==", "!="):
+            for name in found.operands:
+                if name.is_text() and name.value not in schemas:
+                    message = f"no tool is called `{name.value}`"
+                    yield expression.finding(name, "unknown-tool", message, suggest(name.value, schemas))
+
+
+def _impossible_inputs(expression: Expression, nodes: list[Node], tools: Schemas) -> Iterator[Finding]:
+    for found in filter(None, map(comparison, nodes)):
+        if found.path[:2] != _INPUT or not (shapes := _shapes(found.path[2:], tools)):
             continue
-        depth, *unknown = _unknown_field(path, tools) or (0,)
-        within = (expression.offset + reference.offsets[2 + depth], len(str(path[depth])))
-        if unknown:
-            yield place.finding("unknown-input-field", *unknown, within=within)
-        elif unguarded and (lacking := [tool for tool, schema in tools.items() if _may_lack(schema or {}, path[0])]):
-            message = f"a call of `{lacking[0]}` may have no `{path[0]}`, and would then be refused"
-            help = f"test has(call.input.{path[0]}) first, or narrow the rule's `tools`"
-            yield place.finding("unguarded-field", message, help, severity="warning", within=within)
+        field, types = ".".join(found.path[2:]), [_types(shape) for shape in shapes]
+        lists = [_part(shape, "enum", list) for shape in shapes if shape.get("type") != "null"]
+        choices = [choice for each in lists for choice in each] if all(lists) and found.op in ("==", "!=") else []
+        for literal in found.operands:
+            if literal.kind != "literal" or not (fitting := _JSON_TYPES.get(type(literal.value))):
+                continue
+            if all(each and not each & fitting for each in types):
+                message = f"`{field}` is of type {' or '.join(sorted(set[str]().union(*types)))}"
+                yield expression.finding(literal, "impossible-input", message, "compare it with a value of its type")
+            elif choices and literal.value not in choices:
+                message, help = f"`{field}` is never {literal.value!r}", suggest(str(literal.value), map(str, choices))
+                yield expression.finding(literal, "impossible-input", message, help)
 
 
-def _decides_calls(place: Place) -> bool:
-    return place.key[0] == "rules" and place.source.data["rules"][place.key[1]].get("on") == "tool_call"
+def _unguarded_fields(expression: Expression, nodes: list[Node], tools: Schemas) -> Iterator[Finding]:
+    tested = {node.value for node in nodes if node.kind == "has" and node.children[0].path == _INPUT}
+    memberships = (node.children for node in nodes if (node.kind, node.value) == ("call", "in"))
+    tested |= {key.value for key, container in memberships if container.path == _INPUT}
+    for node in nodes:
+        name = node.value
+        if node.path != (*_INPUT, name) or name in tested or _unknown_field([name], tools):
+            continue
+        if lacking := [tool for tool, schema in tools.items() if _may_lack(schema or {}, name)]:
+            tested.add(name)
+            message = f"a call of `{lacking[0]}` may have no `{name}`, and would then be refused"
+            help = f"test has(call.input.{name}) first, or narrow the rule's `tools`"
+            yield expression.finding(node, "unguarded-field", message, help, "warning")
 
 
-def _may_lack(schema: dict[str, Any], name: str) -> bool:
+def _may_lack(schema: Schema, name: str) -> bool:
+    """A default is filled in, unless it is null."""
     if "properties" not in schema or name in _part(schema, "required", list):
         return False
-    return "default" not in _part(_part(schema, "properties", dict), name, dict)
+    return _part(_part(schema, "properties", dict), name, dict).get("default") is None
 
 
 def _matching(patterns: Sequence[str], schemas: Schemas) -> Schemas:
@@ -116,32 +176,42 @@ def _matching(patterns: Sequence[str], schemas: Schemas) -> Schemas:
     return {name: schema for name, schema in schemas.items() if any(globs.matches(glob, name) for glob in patterns)}
 
 
-def _unknown_field(path: Sequence[Any], tools: Schemas) -> tuple[int, str, str] | None:
-    """The index of the first part of `path` that none of the tools' inputs can hold, with a message and a way out."""
-    nodes = [(schema or {}, schema or {}) for schema in tools.values()]
-    for depth, name in enumerate(path):
-        options = [(option, root) for node, root in nodes for option in _options(node, root)]
-        options = [(option, root) for option, root in options if option.get("type") != "null"]
-        if not isinstance(name, str) or not options or any(_is_open(option) for option, _ in options):
-            return None
-        tables = [(_part(option, "properties", dict), root) for option, root in options]
-        nodes = [(_part(table, name, dict), root) for table, root in tables if name in table]
-        if not nodes:
-            owner = f"`{next(iter(tools))}` has no" if len(tools) == 1 else "none of these tools has the"
-            known = dict.fromkeys(key for table, _ in tables for key in table)
-            help = suggest(name, known) if known else "remove it: there are no fields here"
-            return depth, f"{owner} input field `{'.'.join(path[: depth + 1])}`", help
-    return None
+def _unknown_field(path: Sequence[str], tools: Schemas) -> tuple[str, str] | None:
+    """A message and a way out, if the last part of `path` is the first that none of the tools' inputs can hold."""
+    parents = _shapes(path[:-1], tools)
+    known = dict.fromkeys(name for parent in parents for name in _part(parent, "properties", dict))
+    if not parents or path[-1] in known or any(map(_is_open, parents)):
+        return None
+    owner = f"`{next(iter(tools))}` has no" if len(tools) == 1 else "none of these tools has the"
+    help = suggest(path[-1], known, "" if known else "remove it: there are no fields here")
+    return f"{owner} input field `{'.'.join(path)}`", help
 
 
-def _is_open(schema: dict[str, Any]) -> bool:
+def _shapes(path: Sequence[str], tools: Schemas) -> list[Schema]:
+    """The plain schemas that the input at `path` may have to fit, in any of the tools."""
+    found = []
+    for root in (schema or {} for schema in tools.values()):
+        shapes = list(_options(root, root))
+        for name in path:
+            owners = [shape for shape in shapes if name in _part(shape, "properties", dict) or _is_open(shape)]
+            fields = [_part(_part(owner, "properties", dict), name, dict) for owner in owners]
+            shapes = [shape for field in fields for shape in _options(field, root)]
+        found += shapes
+    return found
+
+
+def _types(schema: Schema) -> set[str]:
+    return {_part(schema, "type", str), *map(str, _part(schema, "type", list))} - {""}
+
+
+def _is_open(schema: Schema) -> bool:
     """A schema that lists its fields is taken at its word, unless it says that there are more."""
-    return "properties" not in schema or bool(
-        schema.get("additionalProperties", False) is not False or schema.get("patternProperties")
-    )
+    if "properties" not in schema:
+        return schema.get("type") not in _SCALARS
+    return schema.get("additionalProperties", False) is not False or bool(schema.get("patternProperties"))
 
 
-def _options(schema: dict[str, Any], root: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def _options(schema: Schema, root: Schema) -> Iterator[Schema]:
     """The plain schemas that a value may have to fit, through references and unions."""
     pending, seen = [schema], set()
     for node in pending:
@@ -159,6 +229,6 @@ def _options(schema: dict[str, Any], root: dict[str, Any]) -> Iterator[dict[str,
         pending += branches
 
 
-def _part(schema: dict[str, Any], key: str, kind: type) -> Any:
+def _part(schema: Schema, key: str, kind: type) -> Any:
     value = schema.get(key)
     return value if isinstance(value, kind) else kind()

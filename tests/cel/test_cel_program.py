@@ -6,6 +6,7 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timedelta
 from functools import cached_property
+from random import Random
 from types import MappingProxyType
 from typing import Annotated
 
@@ -66,6 +67,7 @@ def failure(source, **bindings):
         ("x == 'red' && x in ['red'] ? x : ''", Colour.RED, "red"),
         ("x.a + [3u]", MappingProxyType({"a": (1, 2)}), [1, 2, 3]),
         ("has(x.a) || 'a' in x", defaultdict(list), False),
+        ("has(x.error) && x.error != null", [{"error": 1}], False),
         ("x == timestamp('2030-01-01T01:00:00+01:00')", datetime(2030, 1, 1), True),
         ("x + duration('1m')", timedelta(seconds=1), timedelta(seconds=61)),
         ("cel.bind(y, 1 / x, x == 0 || y > 1)", 0, True),
@@ -77,6 +79,17 @@ def failure(source, **bindings):
 )
 def test_values_follow_cel_and_come_back_plain(source, x, expected):
     assert repr(cel.compile(source).evaluate({"x": x})) == repr(expected)
+
+
+def test_a_constant_pattern_matches_as_any_other_does():
+    pieces = ["a", "b", "é", "^", "$", r"\b", ".", "(?i)A", "(?m)^", "(?m)$", "a*", "(a|)", "|", r"\pL", r"\z", "[^a]+"]
+    random, dynamic = Random(1), cel.compile("text.matches(pattern)")
+    for _ in range(500):
+        pattern = "".join(random.choices(pieces, k=random.randint(0, 3)))
+        constant = cel.compile(f"text.matches(r'{pattern}')")
+        for size in range(6):
+            bindings = {"pattern": pattern, "text": "".join(random.choices("abé \n\ud800", k=size))}
+            assert constant.evaluate(bindings) is dynamic.evaluate(bindings), bindings
 
 
 def test_a_failure_points_at_its_token():
@@ -124,12 +137,12 @@ def test_a_dynamic_result_is_held_to_the_expected_type(expect, good, bad):
         program.evaluate({"x": bad})
 
 
-def test_references_are_the_paths_read_with_each_offset():
+def test_references_are_the_paths_read_each_with_its_place():
     source = "has(call.input.a) && call['input'].b[i].c > 1 && run.history.exists(call, call.ok) && type(i) == int"
     references = cel.compile(source).references
     assert [".".join(each.path) for each in references] == ["call.input.a", "call.input.b", "i", "run.history", "i"]
     for each in references:
-        assert all(source.startswith(name, offset) for name, offset in zip(each.path, each.offsets, strict=True))
+        assert source[slice(*each.token)] == each.path[-1]
 
 
 def test_explain_gives_what_was_evaluated():

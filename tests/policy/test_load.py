@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from policyloop.cel import CelError
 from policyloop.policy import PolicyError, globs, load, loads
-from policyloop.policy.variables import CallFacts, RunFacts
+from policyloop.policy.variables import CallFacts, ResultFacts, RunFacts
 from tests.support.policies import EVERY_KEY, rule
 
 quick = settings(max_examples=200, deadline=None, derandomize=True, database=None)
@@ -58,6 +58,35 @@ def test_every_key_reaches_the_policy():
 def test_a_tool_is_an_unretried_write_until_told_otherwise():
     tool = load("builtin:default").tool("charge")
     assert (tool.effect, tool.retry, tool.timeout, tool.on_unknown, tool.breaker) == ("write", (), 600, "refuse", None)
+
+
+def test_a_policy_with_no_version_is_of_version_1():
+    assert loads("budget.max_turns = 3").revision == policy("budget.max_turns = 3").revision
+    assert errors(loads, "# cut short") == ["missing-key"]
+
+
+def test_numbers_and_durations_as_people_write_them():
+    budget = policy('budget = { max_total_tokens = 4e5, max_cost_usd = 2, max_duration = "1h 30 m" }').budget
+    assert repr((budget.max_total_tokens, budget.max_cost_usd, budget.max_duration)) == "(400000, 2.0, 5400.0)"
+    for wrong in ("2.5", "inf", "nan", "1e30", "true"):
+        assert errors(policy, f"budget.max_turns = {wrong}") == ["bad-value"]
+
+
+@pytest.mark.parametrize(("key", "wait", "seconds"), [("initial_backoff", "1m", 60), ("max_backoff", "100ms", 0.1)])
+def test_an_inherited_backoff_gives_way(key, wait, seconds):
+    retry = policy(f'retry.own = {{ when = "true", {key} = "{wait}" }}').retry["own"]
+    assert (retry.initial_backoff, retry.max_backoff) == (seconds, seconds)
+
+
+def test_a_tie_with_a_built_in_glob_goes_to_the_policy():
+    loaded = policy('extends = "builtin:coding"\ntools."get_*".fingerprint.only = ["id"]')
+    assert loaded.tool("get_bash").fingerprint.only == ("id",)
+
+
+def test_failed_when_serves_objects_and_arrays():
+    test = policy("tools.a.failed_when = 'has(result.json.error) && result.json.error != null'").tool("a").failed_when
+    results = ['{"error": "no"}', '{"error": null}', '[{"error": "no"}]', "[]", "null", "prose"]
+    assert [test.evaluate({"result": ResultFacts(text)}) for text in results] == [True] + [False] * 5
 
 
 def test_a_trusted_effect_yields_to_the_policy():
@@ -217,6 +246,22 @@ class TestContext:
         checked = self.declared.check_context(given)
         assert checked == {**given, "tier": "free", "seats": 1}
         assert type(checked["rate"]) is float
+
+    @pytest.mark.parametrize(
+        ("entry", "value", "when"),
+        [
+            ('{ type = "boolean" }', True, "context.x"),
+            ('{ type = "integer" }', 3, "context.x % 2 == 1"),
+            ('{ type = "float" }', 3, "context.x * 0.5 > 1"),
+            ('{ type = "number" }', 2.5, "context.x > 1"),
+            ('{ type = "array" }', ["a"], '"a" in context.x'),
+            ('{ type = "object" }', {"a": 1}, "context.x.a == 1"),
+            ("{ default = { a = 0 } }", {"a": 1}, "context.x.a == 1"),
+        ],
+    )
+    def test_each_type(self, entry, value, when):
+        loaded = policy(f"context.x = {entry}\n" + rule("a", when=when))
+        assert loaded.tool("t").call_rules[0].when.evaluate({"context": loaded.check_context({"x": value})}) is True
 
     @pytest.mark.parametrize(
         ("given", "says"),

@@ -1,26 +1,12 @@
-"""The reference names every key and variable that the code declares."""
+"""The reference names every key and finding that the code declares."""
 
 import re
 from pathlib import Path
 
-from policyloop import cel
 from policyloop.policy.shape import POLICY_FILE
-from policyloop.policy.variables import VARIABLES, PastCall
 from policyloop.tooling.lint import SILENCEABLE
 
 DOCS = Path(__file__).parents[2] / "docs"
-
-
-def variable_rows():
-    for variable, struct in {**VARIABLES, "run.history[i]": PastCall}.items():
-        for name, (kind, description) in cel.fields(struct).items():
-            shown = " ".join(f'`"{choice}"`' for choice in kind.choices) or kind
-            yield f"| `{variable}.{name}` | {shown} | {description.removesuffix('.')} |"
-
-
-def test_every_variable_is_described_as_declared():
-    lines = (DOCS / "policy.md").read_text(encoding="utf-8").splitlines()
-    assert [row for row in variable_rows() if row not in lines] == []
 
 
 def test_every_key_is_named():

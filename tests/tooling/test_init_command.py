@@ -1,3 +1,5 @@
+import shlex
+import sys
 from pathlib import Path
 
 import pytest
@@ -5,6 +7,8 @@ from click.testing import CliRunner
 
 from policyloop.cli import main
 from policyloop.policy import load
+
+SHOP = Path(__file__).parents[1] / "support" / "mcp_shop.py"
 
 
 @pytest.fixture(autouse=True)
@@ -31,6 +35,13 @@ def test_what_it_writes_passes(path, tools, written):
     for command in (["lint", ".", "--strict", *tools], ["test", "."]):
         result = run(*command)
         assert result.exit_code == 0, result.output
+
+
+def test_it_takes_the_tools_of_an_mcp_server():
+    server = ["--mcp", shlex.join([sys.executable, str(SHOP), "journal"]), "--tools", "tools.py"]
+    assert run("init", *server).exit_code == 0
+    assert {"get_order", "orders_get"} < load("policy.toml").patterns.keys()
+    assert run("lint", ".", "--strict", *server).exit_code == 0
 
 
 @pytest.mark.parametrize("name", ["policy.toml", "policy.test.toml"])

@@ -22,6 +22,8 @@ _STEPS_PER_SEARCH = 40
 # Unicode's White_Space. Python's own idea of it adds four control characters.
 _SPACES = "\t\n\v\f\r \x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
 _QUOTED = str.maketrans({char: f"\\{letter}" for letter, char in ESCAPES.items() if letter not in "'`?"})
+_OPTIONS = re2.Options()
+_OPTIONS.log_errors, _OPTIONS.never_capture, _OPTIONS.max_mem = False, True, 2 << 20
 
 
 def _utf8(text: str) -> bytes:
@@ -29,13 +31,11 @@ def _utf8(text: str) -> bytes:
 
 
 @lru_cache(maxsize=128)
-def _compile_regex(pattern: str) -> Any:
+def compile_regex(pattern: str) -> Any:
     if len(pattern) > MAX_PATTERN_CHARS:
         raise fault("bad-regex", f"the pattern is longer than {MAX_PATTERN_CHARS:,} characters", "use `in` and a list")
-    options = re2.Options()
-    options.log_errors, options.never_capture, options.max_mem = False, True, 2 << 20
     try:
-        return re2.compile(_utf8(pattern), options)
+        return re2.compile(_utf8(pattern), _OPTIONS)
     except re2.error as error:
         reason = brief(error.args[0].decode(errors="replace"))
         help = "use RE2 syntax, which has no lookaround or backreferences"
@@ -53,7 +53,7 @@ def _timed(frame: Frame, work: Run, *arguments: object) -> Any:
 
 
 def _regex(frame: Frame, pattern: str) -> Any:
-    return _timed(frame, _compile_regex, pattern)
+    return _timed(frame, compile_regex, pattern)
 
 
 def _search(text: str, regex: Any) -> bool:
@@ -72,11 +72,26 @@ def _matches(frame: Frame, text: str, pattern: str) -> bool:
     return bool(_timed(frame, _search, text, regex))
 
 
+def _as_set(pattern: str) -> Any:
+    """A set of one pattern says only whether it matches, in half the time of a search of a short text."""
+    patterns = re2.Set.SearchSet(_OPTIONS)
+    patterns.Add(_utf8(pattern))
+    patterns.Compile()
+    return patterns
+
+
+def _in_set(text: str, patterns: Any) -> bool:
+    return patterns.Match(_utf8(text)) is not None
+
+
 def _match_constant(frame: Frame, pattern: object) -> Shortcut | None:
     if not isinstance(pattern, str):
         return None
-    regex = _regex(frame, pattern)
-    return Shortcut((str,), _search, regex, _QUICK_SEARCH // regex.programsize, _STEPS_PER_SEARCH)
+    longest = _QUICK_SEARCH // _regex(frame, pattern).programsize
+    try:
+        return Shortcut((str,), _in_set, _timed(frame, _as_set, pattern), longest, _STEPS_PER_SEARCH)
+    except re2.error:  # Too large for a set.
+        return None
 
 
 def _test_constant(test: Run, frame: Frame, part: object) -> Shortcut | None:
