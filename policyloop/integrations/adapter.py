@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Mapping
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 from policyloop.core.call import Json
 from policyloop.engine import Engine
@@ -11,8 +11,10 @@ from policyloop.integrations.hosted import Hosted
 from policyloop.loop.events import Listener
 from policyloop.loop.runtime import Runtime
 from policyloop.loop.session import Host
+from policyloop.loop.tools import Tool
 from policyloop.policy import Policy, load
 
+T = TypeVar("T")
 ContextMaker = Callable[[Any], Mapping[str, Any]]
 
 _TOOL_SETTINGS = ("strict", "inline", "idempotency_key")
@@ -23,7 +25,16 @@ class Adapter:
         if not isinstance(engine, Engine):
             raise TypeError(f"pass an Engine, such as Engine.from_file(path), not {type(engine).__name__}")
         self.engine, self._framework, self._context, self._on_event = engine, framework, context, on_event
+        self._tools: dict[str, tuple[object, Tool]] = {}
         self._attach(engine.policy)
+
+    def tool(self, name: str, source: T, describe: Callable[[T], tuple[str | None, Json]]) -> Tool:
+        """One of the framework's tools. Its description and schema are asked for again only if `source` changes."""
+        known = self._tools.get(name)
+        if known is None or (known[0] is not source and known[0] != source):
+            description, schema = describe(source)
+            known = self._tools[name] = source, Tool(_unbound, name, description or "", schema)
+        return known[1]
 
     def open(self, runtime: Runtime, host: Host, given: Any, history: list[Json], *, in_turn: bool) -> Hosted:
         """`given` is the framework's own object for a run, from which the policy's context is read."""
@@ -51,6 +62,10 @@ class Adapter:
         if ignored:
             text = f"{self._framework} cannot honour these settings of the policy {policy.name}: {', '.join(ignored)}"
             warnings.warn(text, stacklevel=4)
+
+
+def _unbound() -> None:
+    """The framework runs the tool."""
 
 
 @cache

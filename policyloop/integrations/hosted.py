@@ -4,11 +4,12 @@ The framework keeps the history and the pauses. So a run is opened from that his
 an assistant message also has its `model` and `usage`. Results are told apart from prompts by their blocks.
 """
 
+import math
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Future
-from copy import copy
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -35,29 +36,40 @@ Permit = Callable[[PendingCall | None, bool], bool | None]
 ABSENT_SECONDS = 2.0  # a call that is this much later than the next one was answered by another middleware
 
 
-def _unbound(**input: Any) -> None: ...
-
-
-def described(name: str, description: str | None, schema: Mapping[str, Any]) -> Tool:
-    return Tool(_unbound, name, description or "", schema)
+_ABSENT, _ARRIVED, _ADMITTED, _LEFT = range(4)
 
 
 class _Seat:
     """A call's progress, on which the later calls of its turn wait."""
 
     def __init__(self, index: int) -> None:
-        self.index = index
+        self.index, self.stage = index, _ABSENT
         self.is_waiting = False  # for a person, or for whatever else the framework paused it for
-        self.arrived: Future[Ended] = Future()
-        self.admitted: Future[Ended] = Future()
-        self.left: Future[Ended] = Future()
-        for stage in (self.arrived, self.admitted, self.left):
-            stage.set_running_or_notify_cancel()  # so that no waiter can cancel it
+        self._watchers: list[Future[Ended]] = []
 
-    def reach(self, *stages: Future[Ended]) -> None:
-        for stage in stages:
-            if not stage.done():
-                stage.set_result((None, None))
+    def reach(self, stage: int) -> None:
+        self.stage = stage
+        with suppress(IndexError):
+            while watcher := self._watchers.pop():
+                watcher.set_result((None, None))
+
+    async def reached(self, stage: int, runtime: Runtime, timeout: float = math.inf) -> None:
+        while self.stage < stage:
+            watcher: Future[Ended] = Future()
+            watcher.set_running_or_notify_cancel()
+            self._watchers.append(watcher)
+            if self.stage < stage and not await runtime.wait(watcher, timeout):
+                return
+
+
+class _Job(Tool):
+    """The framework's way to run one call. Its input has been checked by now."""
+
+    def __init__(self, name: str, fn: Callable[[Json], Any], is_async: bool) -> None:
+        self.name, self.fn, self.is_async, self.wants_context = name, fn, is_async, False
+
+    def invoke(self, input: Json, context: object) -> Any:
+        return self.fn(input)
 
 
 class _Keeper(Keeper):
@@ -94,9 +106,10 @@ class Hosted(Session):
     def offer(self, tools: Iterable[Tool]) -> None:
         """Make tools known. Frameworks may add more at any step."""
         for tool in tools:
-            self.toolbox.runnable[tool.name] = tool
-            self.toolbox.signatures[tool.name] = Signature(tool.schema, tool.defaults)
-        self.toolbox.definitions[:] = [tool.definition for tool in self.toolbox.runnable.values()]
+            if self.toolbox.runnable.get(tool.name) is not tool:
+                self.toolbox.runnable[tool.name] = tool
+                self.toolbox.signatures[tool.name] = Signature(tool.schema, tool.defaults)
+        self.toolbox.definitions[:] = [each.definition for each in self.toolbox.runnable.values()]
 
     def allow(self, name: str) -> None:
         """Let a tool that has no known schema be called with any input."""
@@ -121,7 +134,7 @@ class Hosted(Session):
             addition = next(reversed(self._seats)), "\n\n".join([*turn.calls[-1].notes[known:], *instruction])
         for message in news if self.has_acted else ():
             said = [block for block in blocks_of(message["content"]) if block["type"] != "tool_result"]
-            self.conversation.add("user", plain(said))
+            self.conversation.add("user", said and plain(said))
         self._seats = {}
         if not await self.prepare():
             await self.record.finish()
@@ -141,7 +154,17 @@ class Hosted(Session):
     async def answer(self, content: list[Json], *, cut_off: bool = False, answers: Any = None) -> None:
         self._open(content, cut_off, self._ids)
 
-    async def call(self, use: Json, job: Callable[..., Any], permit: Permit, due: Collection[str] = ()) -> Call:
+    def read(self, use: Json) -> Call:
+        """The call as it is now: since the reply, a person or another hook may have edited it."""
+        turn, seat = self.record.turn, self._seats.get(use["id"])
+        if turn is None or seat is None:
+            return self.referee.gate.read(plain(use))
+        call = turn.calls[seat.index]
+        if (call.status, call.attempt, call.tool.name, call.given) == ("new", 0, use["name"], use["input"]):
+            return call
+        return self.referee.gate.read({**plain(use), "id": call.id}, self._is_cut)
+
+    async def call(self, use: Json, job: Callable[[Json], Any], permit: Permit, due: Collection[str] = ()) -> Call:
         """Run `job` as the policy allows, after the earlier calls that have come or are `due` to."""
         if not self.has_begun:
             await self._begin()
@@ -151,14 +174,13 @@ class Hosted(Session):
             is_behind = await self._wait(call, turn, earlier, due)
             with self._lock:
                 is_admitted = self._admit(call, turn, earlier, permit, is_behind)
-                seat.reach(seat.admitted)
+                seat.reach(_ADMITTED)
             if is_admitted:
-                tool = copy(_ANY_TOOL)
-                tool.name, tool.fn, tool.is_async = call.tool.name, job, self.runtime.is_async
+                tool = _Job(call.tool.name, job, self.runtime.is_async)
                 await replace(self.executor, tools={tool.name: tool}).attempt([call])
             for other in earlier.values():
-                if other.arrived.done() and not other.left.done():
-                    await self.runtime.wait(other.left, self.referee.meter.time_left())
+                if other.stage != _ABSENT:
+                    await other.reached(_LEFT, self.runtime)
             with self._lock:
                 self.referee.settle([call], turn)
                 if turn is not self.record.turn:
@@ -172,13 +194,13 @@ class Hosted(Session):
                 call.status = "new"
             raise
         finally:
-            seat.reach(seat.admitted, seat.left)
+            seat.reach(_LEFT)
 
     def is_last_out(self, due: Collection[str]) -> bool:
         """True once, when all the calls that are due have left."""
         with self._lock:
             was_out = self._is_out or self._is_abandoned
-            self._is_out = all(seat.left.done() for id, seat in self._seats.items() if id in due)
+            self._is_out = all(seat.stage == _LEFT for id, seat in self._seats.items() if id in due)
             return self._is_out and not was_out
 
     def is_in_doubt(self, call_id: str) -> bool:
@@ -246,7 +268,7 @@ class Hosted(Session):
                 self.questions.pop(id, None)
                 turn.write_unknown |= call.unknown
                 seat.is_waiting = False
-                seat.reach(seat.arrived, seat.admitted, seat.left)
+                seat.reach(_LEFT)
 
     def _take(self, call: Call, result: Json, *, is_charged: bool) -> None:
         call.status, call.content, call.error, call.notes, call.settled = "ok", result["content"], None, [], True
@@ -264,29 +286,23 @@ class Hosted(Session):
         self._seats = {id: _Seat(index) for index, id in enumerate(ids or [use["id"] for use in uses])}
 
     def _seat(self, use: Json) -> tuple[_Seat, Turn, Call, dict[str, _Seat]]:
-        """The call is read as it arrives, since a person or another hook may have edited it."""
-        turn, seat, use = self.record.turn, self._seats.get(use["id"]), plain(use)
+        turn, seat, call = self.record.turn, self._seats.get(use["id"]), self.read(use)
         if turn is None or seat is None:  # made by another tool, such as one that runs the model's code
-            call = self.referee.gate.read(use)
             return _Seat(0), Turn([call]), call, {}
-        if seat.arrived.done():  # again, now that a person has answered
-            seat = self._seats[use["id"]] = _Seat(seat.index)
-            self.questions.pop(use["id"], None)
-        call = self.referee.gate.read({**use, "id": turn.calls[seat.index].id}, self._is_cut)
-        turn.calls[seat.index] = call
-        seat.reach(seat.arrived)
+        turn.calls[seat.index], seat.is_waiting = call, False
+        self.questions.pop(call.id, None)  # it may be here again, now that a person has answered
+        seat.reach(_ARRIVED)
         return seat, turn, call, {id: other for id, other in self._seats.items() if other.index < seat.index}
 
     async def _wait(self, call: Call, turn: Turn, earlier: dict[str, _Seat], due: Collection[str]) -> bool:
         """Reads that follow one another run together. Returns whether the call is behind one that waits."""
         is_behind, is_together = False, call.tool.effect == "read"
         for id, other in reversed(earlier.items()):
-            if id in due and not other.arrived.done():
-                await self.runtime.wait(other.arrived, ABSENT_SECONDS)
+            if id in due:
+                await other.reached(_ARRIVED, self.runtime, ABSENT_SECONDS)
             is_together = is_together and turn.calls[other.index].tool.effect == "read"
-            stage = other.admitted if is_together else other.left
-            if other.arrived.done() and not stage.done():
-                await self.runtime.wait(stage, float("inf"))
+            if other.stage != _ABSENT:
+                await other.reached(_ADMITTED if is_together else _LEFT, self.runtime)
             is_behind |= other.is_waiting and not is_together
         return is_behind
 
@@ -305,9 +321,6 @@ class Hosted(Session):
             return bool(self.referee.admit([call], turn))
         finally:
             del history[start:]
-
-
-_ANY_TOOL = described("any", None, {"type": "object"})
 
 
 def _sent(message: Json) -> Json:

@@ -20,7 +20,7 @@ from policyloop.integrations.adapter import (
     usage_of,
     use_block,
 )
-from policyloop.integrations.hosted import Hosted, described
+from policyloop.integrations.hosted import Hosted
 from policyloop.loop.attempts import is_control_flow
 from policyloop.loop.events import Listener
 from policyloop.loop.outcome import Outcome
@@ -82,7 +82,6 @@ class PolicyMiddleware(AgentMiddleware[PolicyState, Any, Any]):
     ) -> None:
         self._adapter = Adapter(engine, "LangChain", context, on_event)
         self._sync, self._async = SyncRuntime(engine.shared.clock), AsyncRuntime(engine.shared.clock)
-        self._described: dict[str, tuple[BaseTool, Tool]] = {}
         self._cut_short: deque[str] = deque(maxlen=1000)  # cancelled writes, which the graph would run again
         self._lock = threading.Lock()
 
@@ -166,10 +165,10 @@ class PolicyMiddleware(AgentMiddleware[PolicyState, Any, Any]):
             returned.append((value, message, content := result_content(_content(message) if message else None)))
             return content
 
-        def job(**input: Any) -> Any:
+        def job(input: Json) -> Any:
             return taken(handler(request.override(tool_call={**asked, "args": input})))
 
-        async def ajob(**input: Any) -> Any:
+        async def ajob(input: Json) -> Any:
             return taken(await handler(request.override(tool_call={**asked, "args": input})))
 
         def permit(question: PendingCall | None, is_behind: bool) -> bool | None:
@@ -231,15 +230,11 @@ class PolicyMiddleware(AgentMiddleware[PolicyState, Any, Any]):
             return run
 
     def _tools(self, tools: Sequence[Any]) -> list[Tool]:
-        result = []
-        for tool in tools:
-            if isinstance(tool, BaseTool):
-                known = self._described.get(tool.name)
-                if known is None or known[0] is not tool:
-                    schema = convert_to_openai_tool(tool)["function"]["parameters"]
-                    known = self._described[tool.name] = tool, described(tool.name, tool.description, schema)
-                result.append(known[1])
-        return result
+        return [self._adapter.tool(each.name, each, _described) for each in tools if isinstance(each, BaseTool)]
+
+
+def _described(tool: BaseTool) -> tuple[str, Json]:
+    return tool.description, convert_to_openai_tool(tool)["function"]["parameters"]
 
 
 def _is_pause(error: BaseException) -> bool:

@@ -7,9 +7,11 @@ from dataclasses import replace
 from typing import Any, Self
 
 from pydantic import ValidationError
+from pydantic_core import to_json
 
 from policyloop.core.call import Json, text_of
 from policyloop.core.decision import PendingCall
+from policyloop.core.fault import ToolError
 from policyloop.engine import Engine
 from policyloop.integrations.adapter import (
     Adapter,
@@ -20,7 +22,7 @@ from policyloop.integrations.adapter import (
     usage_of,
     use_block,
 )
-from policyloop.integrations.hosted import Hosted, described
+from policyloop.integrations.hosted import Hosted
 from policyloop.loop.events import Listener
 from policyloop.loop.outcome import RunFailed
 from policyloop.loop.plain import result_content
@@ -87,14 +89,14 @@ class PolicyCapability(AbstractCapability[Any]):
     ) -> ModelRequestContext:
         messages, parameters = request_context.messages, request_context.model_request_parameters
         run = self._opened(ctx, in_turn=False)
-        run.offer(_tools(ctx))
+        run.offer(self._tools(ctx))
         settings = request_context.model_settings or {}
         run.request.update(max_tokens=settings.get("max_tokens", 4096), system=_system(messages))
         results = {part.tool_call_id: part for part in messages[-1].parts if isinstance(part, parts.ToolReturnPart)}
         for call in run.record.turn.calls if run.record.turn else ():
             if (part := results.get(call.id)) and part.retry and part.retry.cause == "unknown_tool":  # has no hook
                 use = use_block(call.id, part.tool_name, call.given)
-                part.content = (await run.call(use, dict, lambda *_: None)).result()["content"]
+                part.content = (await run.call(use, _withdrawn, lambda *_: None)).result()["content"]
                 if ctx.tool_manager and ctx.tool_manager.ctx:  # the policy says how often is too often
                     ctx.tool_manager.ctx.retries.pop(part.tool_name, None)
         call_id, addition = await run.before_request(_news(messages))
@@ -125,7 +127,7 @@ class PolicyCapability(AbstractCapability[Any]):
         """A bad input goes on to the policy, and not to the framework's count of retries."""
         if tool_def.kind != "function":
             return await handler(args)
-        read = self._opened(ctx, in_turn=True).referee.gate.read(_call(call))
+        read = self._opened(ctx, in_turn=True).read(_call(call))
         try:
             return await handler(args if read.given == call.args_as_dict() else read.given)
         except (ValidationError, *_FEEDBACK) as error:
@@ -138,7 +140,7 @@ class PolicyCapability(AbstractCapability[Any]):
         run, invalid = self._opened(ctx, in_turn=True), self._invalid.pop(call.tool_call_id, None)
         returned: list[tuple[Any, parts.ToolReturnPart, Any]] = []
 
-        async def job(**input: Any) -> Any:
+        async def job(input: Json) -> Any:
             value = await _unwrapped(handler, args, invalid)
             whole = value if isinstance(value, parts.ToolReturn) else parts.ToolReturn(value)
             part = parts.ToolReturnPart(call.tool_name, whole.return_value, call.tool_call_id)
@@ -166,10 +168,16 @@ class PolicyCapability(AbstractCapability[Any]):
     def _opened(self, ctx: RunContext[Any], *, in_turn: bool) -> Hosted:
         if self._run is None:
             provider = provider_of(getattr(ctx.model, "client", ctx.model))
-            host = Host(_tools(ctx), {"model": ctx.model.model_name}, provider=provider)
+            host = Host(self._tools(ctx), {"model": ctx.model.model_name}, provider=provider)
             runtime = AsyncRuntime(self._adapter.engine.shared.clock)
             self._run = self._adapter.open(runtime, host, ctx.deps, _history(ctx.messages), in_turn=in_turn)
         return self._run
+
+    def _tools(self, ctx: RunContext[Any]) -> list[Tool]:
+        offered = ctx.tool_manager.tool_defs if ctx.tool_manager else ()
+        # As text, since a `prepare` function may change a schema in place.
+        texts = {each.name: to_json([each.description, each.parameters_json_schema]) for each in offered}
+        return [self._adapter.tool(name, text, json.loads) for name, text in texts.items()]
 
 
 async def _unwrapped(handler: Any, args: Any, failure: BaseException | None) -> Any:
@@ -182,9 +190,8 @@ async def _unwrapped(handler: Any, args: Any, failure: BaseException | None) -> 
     raise failure
 
 
-def _tools(ctx: RunContext[Any]) -> list[Tool]:
-    offered = ctx.tool_manager.tool_defs if ctx.tool_manager else []
-    return [described(each.name, each.description, each.parameters_json_schema) for each in offered]
+def _withdrawn(input: Json) -> None:
+    raise ToolError("The call was not run, because the tool is not on offer now.", kind="unknown_tool")
 
 
 def _with_text(part: parts.ToolReturnPart, text: str) -> Any:

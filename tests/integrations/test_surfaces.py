@@ -6,11 +6,16 @@ import threading
 from dataclasses import dataclass, field
 
 import pytest
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from policyloop import ToolError
 from policyloop.core.call import MAY_HAVE_LANDED, text_of
+from policyloop.integrations.otel import OpenTelemetry
 from policyloop.testing import ScriptedModel, call, reply
 from tests.support import surfaces
+from tests.support.proxy import through_proxy
 from tests.support.runs import assert_sendable, engine_for, results, rule
 
 LOOKUP_READS = '[tools.lookup]\neffect = "read"\n'
@@ -94,6 +99,12 @@ SCENARIOS = {
         ["charge 1"],
         faults=(TimeoutError(),),
         heard=(MAY_HAVE_LANDED,),
+    ),
+    "an unknown write is not repeated": Scenario(
+        [charge(1), charge(2), charge(1)], [DOUBT, DOUBT, DONE], ["charge 1", "charge 2"], faults=(TimeoutError(),)
+    ),
+    "a rule trips": Scenario(
+        [charge(500)], ["trip it"], [], rule("tool_call", "trip"), status="tripped", is_stored=True
     ),
     "a hung write times out": Scenario(
         [charge(1)],
@@ -219,6 +230,30 @@ def test_every_loop_decides_alike(name, surface):
     assert bool(outcome.dead_letter_id) == scenario.is_stored
 
 
+# A proxy sees no replies, and to it each call is a turn.
+NOT_ON_THE_PROXY = {
+    "a read waits for the write before it",
+    "a cut-off call never runs",
+    "an unknown write stops later writes and is refused",
+    "a trip skips the rest and stores the run",
+    "tokens run out, cached ones included",
+    "dollars run out",
+    "an answer is cut off",
+}
+
+
+@pytest.mark.parametrize("name", [name for name in SCENARIOS if name not in NOT_ON_THE_PROXY])
+def test_the_proxy_decides_as_the_loops_do(name):
+    scenario = SCENARIOS[name]
+    shop, engine = Shop(scenario.faults), engine_for(scenario.policy)
+    decisions, said = through_proxy(engine, scenario.turns, [shop.charge, shop.lookup, shop.tag], scenario.context)
+    shop.closed.set()
+
+    assert (decisions, shop.ran) == ([each for each in scenario.decisions if each != DONE], scenario.ran)
+    assert [text for text in scenario.heard if text not in "\n".join(said)] == []
+    assert [text for text in scenario.unheard if text in "\n".join(said)] == []
+
+
 @pytest.mark.parametrize("surface", surfaces.LOOPS, ids=lambda surface: surface.__name__)
 def test_reads_run_together(surface):
     barrier = threading.Barrier(3, timeout=10)
@@ -246,6 +281,27 @@ def test_the_engine_resumes_a_letter_from_any_loop(surface):
     model = ScriptedModel([charge(2), charge(3), "Done."])
     outcome = engine.resume(model.client(), tripped.dead_letter_id, tools=[shop.charge])
     assert (outcome.status, model.rejected, shop.ran) == ("completed", [], ["charge 1", "charge 2", "charge 3"])
+
+
+@pytest.mark.parametrize("surface", surfaces.LOOPS, ids=lambda surface: surface.__name__)
+def test_a_write_is_saved_before_it_runs_and_a_finished_run_leaves_nothing(surface):
+    engine, saved = engine_for("[recovery]\ncheckpoints = true"), []
+
+    def charge(amount: int) -> None:
+        saved.extend(letter["unknown_write"] for letter in surfaces.letters(engine))
+
+    surface(engine, ScriptedModel([call("charge", {"amount": 1}), "Done."]), [charge], {})
+    assert (saved, surfaces.letters(engine)) == ([True], [])
+
+
+@pytest.mark.parametrize("surface", surfaces.LOOPS, ids=lambda surface: surface.__name__)
+def test_a_run_is_traced(surface):
+    provider, exporter = TracerProvider(), InMemorySpanExporter()
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    engine = engine_for('name = "shop"', telemetry=OpenTelemetry(tracer_provider=provider))
+    surface(engine, ScriptedModel([charge(1), "Done."]), [Shop(()).charge], {})
+    tool, agent = exporter.get_finished_spans()
+    assert (tool.name, agent.name, tool.parent) == ("execute_tool charge", "invoke_agent shop", agent.context)
 
 
 def test_importing_the_package_and_making_an_engine_loads_no_extra():
