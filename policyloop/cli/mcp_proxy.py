@@ -5,6 +5,7 @@ import codecs
 import json
 import logging
 import os
+import shutil
 import signal
 import threading
 from collections.abc import Callable
@@ -13,8 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from policyloop.cli.common import Problem, echo, output_format
-from policyloop.cli.run import _context as parse_context
+from policyloop.cli.common import Problem, echo, output_format, parse_context
 
 if TYPE_CHECKING:
     from policyloop.integrations.mcp_proxy import Proxy
@@ -47,7 +47,7 @@ def command(
         from policyloop.integrations.mcp_runs import unhonoured
         from policyloop.integrations.mcp_server import address_of
 
-        address = address_of(server)
+        address = address_of(server[0] if len(server) == 1 and not shutil.which(server[0]) else server)
         if not isinstance(address, str):
             address.env = dict(os.environ)  # the host chose it for the server
         with Engine.from_file(policy) as engine:

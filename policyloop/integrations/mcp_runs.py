@@ -132,7 +132,7 @@ class Runs:
 
     def offer(self, tools: Mapping[str, Tool]) -> None:
         self._tools = tools
-        self._signatures = {name: Signature(tool.schema, tool.defaults, tool.effect) for name, tool in tools.items()}
+        self._signatures = {name: tool.signature for name, tool in tools.items()}
         if self._run:
             self._equip(self._run.session)
 

@@ -11,6 +11,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Any, Generic, TypeVar
+from urllib.parse import urlsplit
 
 import httpx2
 from pydantic import ValidationError
@@ -33,10 +34,10 @@ R = TypeVar("R")
 Server = str | Sequence[str] | StdioServerParameters
 
 START_SECONDS = 120  # `npx` and `uvx` may have a download to do
+NOTICE_SECONDS = 5
 MAX_PAGES = 1000
 _MAX_EVENT_BYTES = 64 * 2**20
 _IMAGES = ("image/jpeg", "image/png", "image/gif", "image/webp")
-_MAX_IMAGE_CHARS = 5 * 2**20  # the API refuses a whole request over one larger image
 
 
 def address_of(server: Server) -> str | StdioServerParameters:
@@ -47,6 +48,8 @@ def address_of(server: Server) -> str | StdioServerParameters:
     if not words:
         raise ValueError("an MCP server is a URL or a command, and this one is empty")
     if len(words) == 1 and re.match("https?://", words[0], re.IGNORECASE):
+        if not (url := urlsplit(words[0])).hostname or url.port == 0:  # a port out of range raises
+            raise ValueError("the MCP server's URL has no host and port to connect to")
         return words[0]
     return StdioServerParameters(command=words[0], args=words[1:])
 
@@ -58,7 +61,8 @@ async def transport(address: str | StdioServerParameters, headers: Mapping[str, 
         async with stdio_client(address, errlog=sys.__stderr__ or sys.stderr) as streams:
             yield streams
         return
-    timeout, hooks = httpx2.Timeout(None, connect=30), {"response": [_keep_status]}
+    timeout = httpx2.Timeout(None, connect=30)
+    hooks: Json = {"request": [_limit_wait], "response": [_keep_status]}
     limits = httpx2.Limits(max_connections=None, max_keepalive_connections=20, keepalive_expiry=2)
     async with (
         httpx2.AsyncClient(headers=headers, timeout=timeout, limits=limits, event_hooks=hooks) as http,
@@ -67,6 +71,12 @@ async def transport(address: str | StdioServerParameters, headers: Mapping[str, 
         ) as streams,
     ):
         yield streams
+
+
+async def _limit_wait(request: httpx2.Request) -> None:
+    """The SDK sends nothing while a notification is unanswered, and does not close while its goodbye is."""
+    if request.method == "DELETE" or b'"method":"notifications/' in request.content[:50]:
+        request.extensions["timeout"] = httpx2.Timeout(NOTICE_SECONDS).as_dict()
 
 
 async def _keep_status(response: httpx2.Response) -> None:
@@ -210,7 +220,7 @@ def _block(block: Json) -> Json:
     media, data = part.get("mimeType"), part.get("data") or part.get("blob")
     if "text" in part:
         return _text(part["text"])
-    if data and media in _IMAGES and len(data) <= _MAX_IMAGE_CHARS:
+    if data and media in _IMAGES:
         return {"type": "image", "source": {"type": "base64", "media_type": media, "data": data}}
     if data:
         return _text(f"[{media or 'Binary'} content of {len(data) * 3 // 4:,} bytes, which cannot be shown]")

@@ -153,6 +153,10 @@ def test_a_disconnect_leaves_a_letter_and_the_chat_goes_on(service):
             waiting.set()
             await asyncio.Event().wait()
 
+    def open_letters():
+        listing = CliRunner().invoke(main, ["dlq", "list", "--context", "tenant=tenant-0", "--output-format", "json"])
+        return [letter["rule"] for letter in json.loads(listing.output)]
+
     async def scene(chat):
         service.before_reply = hang_after_the_refund
         async with Browser(service, chat=chat) as browser:
@@ -160,11 +164,11 @@ def test_a_disconnect_leaves_a_letter_and_the_chat_goes_on(service):
                 await until(waiting.is_set)
                 assert await browser.say("hello") == 409
             await until(lambda: not service.tenants[TENANTS[0]].chats[chat].run)
+            assert open_letters() == ["engine.cancelled"]
             assert (await browser.say("and?"))["answer"] == "refund A-1 40|and?"
+            assert open_letters() == []  # or a redrive would take the chat up a second time
 
     asyncio.run(scene(uuid.uuid4()))
-    listing = CliRunner().invoke(main, ["dlq", "list", "--context", f"tenant={TENANTS[0]}", "--output-format", "json"])
-    assert [letter["rule"] for letter in json.loads(listing.output)] == ["engine.cancelled"]
 
 
 def test_an_edit_of_the_policy_takes_effect(service):

@@ -10,10 +10,10 @@ import threading
 import pytest
 
 from policyloop.core.call import MAY_HAVE_LANDED
-from policyloop.integrations import mcp_runs
+from policyloop.integrations import mcp_runs, mcp_server
 from policyloop.integrations.mcp_runs import unhonoured
 from policyloop.testing import ScriptedModel
-from tests.support.proxy import BARE, SHOP, free_port, hosting, lines_of, shop_on, until
+from tests.support.proxy import BARE, SHOP, free_port, hosting, lines_of, serving, shop_on, until
 from tests.support.runs import READS, Shop, assert_sendable, engine_for, results, rule
 
 IDLE = 300
@@ -251,6 +251,34 @@ async def test_an_http_server_that_lost_our_session(tmp_path):
         with shop_on(port, journal):
             assert await host.said("charge", amount=2) == "Charged."
     assert lines_of(journal) == ["charge 1", "charge 2"]
+
+
+@in_loop
+async def test_an_http_server_that_never_answers_a_cancellation_holds_up_no_later_call(monkeypatch):
+    monkeypatch.setattr(mcp_server, "NOTICE_SECONDS", 0.2)
+    (shop, release), heard = held_shop(), threading.Event()
+
+    def ignore(method):
+        if "cancelled" in method:
+            heard.set()
+            release.wait(60)
+
+    with serving(shop.tools, ignore) as url:
+        async with hosting(
+            engine_for("[tools.charge]\ntimeout = '500ms'\n[tools.lookup]\ntimeout = '20s'"), url
+        ) as host:
+            assert MAY_HAVE_LANDED in await host.said("charge", amount=1)
+            await until(heard.is_set)
+            shop.faults.clear()
+            assert await host.said("lookup", key="a") == "value of a"
+        release.set()
+
+
+@in_loop
+async def test_a_policy_may_spell_a_name_as_the_server_does():
+    async with hosting(engine_for(rule("tool_call", "feedback", tools=["a.b*", "long/*"])), BARE) as host:
+        for name in ("a.b", "long/" * 20):
+            assert "denied" in await host.said(name)
 
 
 def test_settings_with_no_effect_are_named():

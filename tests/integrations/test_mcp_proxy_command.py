@@ -176,6 +176,8 @@ def test_a_host_that_leaves_in_mid_call_leaves_a_letter(proxy, journal, leave):
     ("server", "policy", "options", "message"),
     [
         (["no-such-command"], "", [], "no-such-command"),
+        (["no-such-command --flag"], "", [], "'no-such-command'"),
+        (["http://"], "", [], "no host"),
         (BARE, "[budgte]", [], "budgte"),
         (BARE, "[context]\ntenant = { type = 'string' }", [], "tenant"),
         (["http://127.0.0.1:{}/mcp"], "", ["--header", "Authorization: Bearer ${NOT_SET}"], "not set"),

@@ -96,7 +96,7 @@ class Status(Exception):
 
 
 @contextmanager
-def serving(functions):
+def serving(functions, on_notification=lambda method: None):
     """Functions as an MCP server on loopback. A timeout or an outage is a protocol error; any other is flagged."""
     tools = {tool.name: tool for tool in map(as_tool, functions)}
 
@@ -126,6 +126,8 @@ def serving(functions):
                 if "id" in request:
                     response = respond(request["method"], request.get("params", {}))
                     status, body = 200, json.dumps({"jsonrpc": "2.0", "id": request["id"], **response}).encode()
+                else:
+                    on_notification(request["method"])
             except Status as refusal:
                 status = refusal.args[0]
             self.send_response(status)
