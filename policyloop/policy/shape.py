@@ -112,7 +112,6 @@ def _about(description: str) -> Any:
 
 _DURATION_SCHEMA = WithJsonSchema({"type": "string", "pattern": f"^({_AMOUNT})+$"})
 _CONTEXT_TABLE = {"properties": {"type": {"enum": [*TYPES, *SYNONYMS]}, "default": {}}, "additionalProperties": False}
-_table = with_config(ConfigDict(extra="forbid", strict=True, allow_inf_nan=False))
 
 Wait = Annotated[float, BeforeValidator(parse_duration), _DURATION_SCHEMA]
 Duration = Annotated[float, BeforeValidator(parse_duration), AfterValidator(_not_zero), _DURATION_SCHEMA]
@@ -125,7 +124,6 @@ Classes = Annotated[list[Name], _about("Retry classes, tried in order.")]
 Target = Annotated[Name, _about("The [dlq] target that takes the letter. A summary leaves one only if this is set.")]
 
 
-@_table
 class Budget(TypedDict, total=False):
     max_turns: Annotated[Positive, _about("Model requests in a run. A forced summary is one more.")]
     max_tool_calls: Annotated[Count, _about("Calls started in a run.")]
@@ -138,30 +136,25 @@ class Budget(TypedDict, total=False):
     dlq: Target
 
 
-@_table
 class Model(TypedDict, total=False):
     retry: Classes
     cache: Annotated[bool, _about("Use prompt caching once a run goes past its first turn.")]
 
 
-@_table
 class Recovery(TypedDict, total=False):
     checkpoints: Annotated[bool, _about("Store a run as it goes, so that it outlives its process.")]
     lease: Annotated[Duration, _about("A process silent for this long is taken for dead.")]
 
 
-@_table
 class Mcp(TypedDict, total=False):
     trust_annotations: Annotated[bool, _about("Take a tool's effect from its server where the policy sets none.")]
     idle_reset: Annotated[Duration, _about("The proxy starts a new run after this long without a call.")]
 
 
-@_table
 class Redact(TypedDict, total=False):
     patterns: Annotated[list[Annotated[str, AfterValidator(_pattern)]], _about("RE2 patterns to scrub from errors.")]
 
 
-@_table
 class Price(TypedDict, total=False):
     input_mtok: Dollars
     output_mtok: Dollars
@@ -169,7 +162,6 @@ class Price(TypedDict, total=False):
     cache_write_mtok: Dollars
 
 
-@_table
 class Retry(TypedDict, total=False):
     when: Annotated[str, _about("CEL: the failures that this class retries.")]
     max_attempts: Annotated[Positive, _about("All of a call's attempts, the first included.")]
@@ -177,19 +169,16 @@ class Retry(TypedDict, total=False):
     max_backoff: Annotated[Wait, _about("The longest wait. A longer Retry-After ends the retries.")]
 
 
-@_table
 class EffectDefaults(TypedDict, total=False):
     retry: Classes
 
 
-@_table
 class Effects(TypedDict, total=False):
     read: EffectDefaults
     idempotent: EffectDefaults
     write: EffectDefaults
 
 
-@_table
 class Fingerprint(TypedDict, total=False):
     ignore: Annotated[InputPaths, _about("Input fields that do not make a call different.")]
     only: Annotated[InputPaths, Field(min_length=1), _about("The only input fields that make a call different.")]
@@ -197,14 +186,12 @@ class Fingerprint(TypedDict, total=False):
     result: Annotated[str, _about("CEL: a result with a new value is progress.")]
 
 
-@_table
 class Breaker(TypedDict, total=False):
     failures: Annotated[Positive, _about("Timeouts and outages that open the breaker.")]
     cooldown: Annotated[Duration, _about("How long it stays open before one probe goes through.")]
     key: Annotated[str, _about("CEL: keep one breaker for each value.")]
 
 
-@_table
 class Tool(TypedDict, total=False):
     effect: Annotated[Effect, _about("Whether a call changes anything, and can safely be made twice.")]
     timeout: Annotated[Duration, _about("The time for one attempt.")]
@@ -222,7 +209,6 @@ class Tool(TypedDict, total=False):
     breaker: Annotated[Breaker, _about("Stop calling a tool that is down, across runs.")]
 
 
-@_table
 class Rule(TypedDict, total=False):
     id: Annotated[str, AfterValidator(_rule_id), _about("The name that decisions and outcomes give.")]
     on: Annotated[Event, _about("The event at which the rule is tried.")]
@@ -234,12 +220,11 @@ class Rule(TypedDict, total=False):
     dlq: Target
 
 
-@_table
 class Dlq(TypedDict, total=False):
     url: Annotated[str, AfterValidator(_url), _about("sqlite:, postgresql:, amqp: or an SQS URL. ${VAR} is expanded.")]
 
 
-@_table
+@with_config(ConfigDict(extra="forbid", strict=True, allow_inf_nan=False))  # The tables within it inherit this.
 class PolicyFile(TypedDict, total=False):
     """A policyloop policy."""
 

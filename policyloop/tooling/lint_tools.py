@@ -150,25 +150,26 @@ def _impossible_inputs(expression: Expression, nodes: list[Node], tools: Schemas
 
 
 def _unguarded_fields(expression: Expression, nodes: list[Node], tools: Schemas) -> Iterator[Finding]:
-    tested = {node.value for node in nodes if node.kind == "has" and node.children[0].path == _INPUT}
     memberships = (node.children for node in nodes if (node.kind, node.value) == ("call", "in"))
-    tested |= {key.value for key, container in memberships if container.path == _INPUT}
+    tested = {(*container.path, key.value) for key, container in memberships}
+    tested |= {node.path for node in nodes if node.kind == "has"}
     for node in nodes:
-        name = node.value
-        if node.path != (*_INPUT, name) or name in tested or _unknown_field([name], tools):
+        field = node.path[2:]
+        if node.path[:2] != _INPUT or not field or node.path in tested or _unknown_field(field, tools):
             continue
-        if lacking := [tool for tool, schema in tools.items() if _may_lack(schema or {}, name)]:
-            tested.add(name)
-            message = f"a call of `{lacking[0]}` may have no `{name}`, and would then be refused"
-            help = f"test has(call.input.{name}) first, or narrow the rule's `tools`"
+        if lacking := [tool for tool, schema in tools.items() if _may_lack({tool: schema}, field)]:
+            tested.add(node.path)
+            message = f"a call of `{lacking[0]}` may have no `{dotted(field)}`, and would then be refused"
+            help = f"test has({dotted(node.path)}) first, or narrow the rule's `tools`"
             yield expression.finding(node, "unguarded-field", message, help, "warning")
 
 
-def _may_lack(schema: Schema, name: str) -> bool:
-    """A default is filled in, unless it is null."""
-    if "properties" not in schema or name in _part(schema, "required", list):
-        return False
-    return _part(_part(schema, "properties", dict), name, dict).get("default") is None
+def _may_lack(tool: Schemas, path: Sequence[str]) -> bool:
+    """A default is filled in, unless it is null. Of a union, the rule may have picked the branch that has it."""
+    name, owners = path[-1], [shape for shape in _shapes(path[:-1], tool) if "properties" in shape]
+    return bool(owners) and not any(
+        name in _part(owner, "required", list) or _field(owner, name).get("default") is not None for owner in owners
+    )
 
 
 def _matching(patterns: Sequence[str], schemas: Schemas) -> Schemas:
@@ -194,10 +195,13 @@ def _shapes(path: Sequence[str], tools: Schemas) -> list[Schema]:
         shapes = list(_options(root, root))
         for name in path:
             owners = [shape for shape in shapes if name in _part(shape, "properties", dict) or _is_open(shape)]
-            fields = [_part(_part(owner, "properties", dict), name, dict) for owner in owners]
-            shapes = [shape for field in fields for shape in _options(field, root)]
+            shapes = [shape for owner in owners for shape in _options(_field(owner, name), root)]
         found += shapes
     return found
+
+
+def _field(schema: Schema, name: str) -> Any:
+    return _part(_part(schema, "properties", dict), name, dict)
 
 
 def _types(schema: Schema) -> set[str]:
