@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from policyloop.cel import CelError
+from policyloop.cel.spelling import nearest
 from policyloop.core.breaker import Breakers
 from policyloop.core.budget import Meter, Spent
 from policyloop.core.call import Call, Json, Signature, Turn
@@ -13,7 +14,7 @@ from policyloop.core.defaults import filled
 from policyloop.core.fingerprint import digest, identifying, without_nulls
 from policyloop.core.judge import Judge, Match
 from policyloop.core.memory import Loops, Memory
-from policyloop.core.violation import as_json, nearest
+from policyloop.core.violation import as_json
 from policyloop.policy import ToolPolicy
 from policyloop.policy.variables import ErrorFacts, ErrorKind, PastCall, ToolFacts
 

@@ -3,7 +3,6 @@
 import copy
 import json
 import math
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property, reduce
@@ -13,10 +12,9 @@ from typing import Any
 
 import jsonschema_rs
 
+from policyloop.cel.spelling import nearest
 from policyloop.core.findings import Explainer, Finding, Path, resolve
-from policyloop.core.violation import Violation, as_text, field_path, nearest
-
-__all__ = ["InputSchema", "Violation", "nearest", "strict_problems"]
+from policyloop.core.violation import Violation, as_text, field_path
 
 MAX_VIOLATIONS = 50
 MAX_DEPTH = 100
@@ -39,8 +37,6 @@ class InputSchema:
         except (ValueError, jsonschema_rs.ReferencingError) as error:
             raise ValueError(f"the input schema is not valid: {error}") from None
         self.schema = schema
-        # With these keywords the validator goes as deep as the input does, and can overflow the C stack.
-        self._follows_input = bool(re.search(r"\$(ref|dynamicRef|recursiveRef)|uniqueItems", repr(schema)))
 
     def check(self, input: Any) -> tuple[Any, list[Violation]]:
         """The input to use and what is wrong with it. It is a copy only if JSON text in it was decoded."""
@@ -61,7 +57,7 @@ class InputSchema:
         return input, list(dict.fromkeys(violations))
 
     def _is_valid(self, input: Any) -> bool:
-        if not isinstance(input, dict) or (self._follows_input and _too_deep(input)):
+        if not isinstance(input, dict) or too_deep(input):  # the validator could overflow the C stack
             return False
         try:
             return self._validator.is_valid(input)
@@ -75,7 +71,7 @@ class InputSchema:
     def _findings(self, input: Any) -> list[Finding]:
         if not isinstance(input, dict):
             return [Finding("wrong_type", (), "an object", types=["object"])]
-        if _too_deep(input):
+        if too_deep(input):
             return [Finding("out_of_range", (), f"at most {MAX_DEPTH} levels of nesting")]
         try:
             findings = list(_oddities(input, ())) or list(self._explainer.explain(input))
@@ -97,9 +93,9 @@ def _violation(input: Any, finding: Finding) -> Violation:
     return replace(violation, value=as_text(value), nearest=close, quoted=isinstance(value, str))
 
 
-def _too_deep(input: dict[str, Any]) -> bool:
-    level: Iterable[Any] = [input]
-    for _ in range(MAX_DEPTH):
+def too_deep(value: dict[str, Any] | list[Any], limit: int = MAX_DEPTH) -> bool:
+    level: Iterable[Any] = [value]
+    for _ in range(limit):
         items = chain.from_iterable(each.values() if isinstance(each, dict) else each for each in level)
         if not (level := {id(item): item for item in items if isinstance(item, _CONTAINERS)}.values()):
             return False

@@ -4,12 +4,8 @@ import json
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from difflib import get_close_matches
-from itertools import islice
 
 MAX_VALUE_CHARS = 200
-_MAX_WORD_CHARS = 100
-_MAX_CANDIDATES = 10_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,27 +49,3 @@ def _cut(text: str) -> str:
     if len(text) > MAX_VALUE_CHARS:
         text = f"{text[:MAX_VALUE_CHARS]}... ({len(text)} characters)"
     return text.encode(errors="backslashreplace").decode()  # a lone surrogate cannot be sent
-
-
-def nearest(word: str, candidates: Iterable[str]) -> str:
-    """The candidate that `word` most likely meant, or "" if none is close."""
-    if len(word) > _MAX_WORD_CHARS or not (wanted := _bare(word)):
-        return ""
-    known = {_bare(each): each for each in islice(candidates, _MAX_CANDIDATES) if len(each) <= _MAX_WORD_CHARS}
-    if wanted in known:
-        return known[wanted]
-    close = get_close_matches(wanted, _most_alike(wanted, known), n=1, cutoff=0.7)
-    starts = [each for each in known if len(wanted) > 1 and each.startswith(wanted)]
-    parts = [each for each in known if min(len(each), len(wanted)) > 2 and (each in wanted or wanted in each)]
-    best = min(starts or close or parts, key=lambda each: abs(len(each) - len(wanted)), default=None)
-    return "" if best is None else known[best]
-
-
-def _bare(word: str) -> str:
-    return re.sub(r"[\s_.-]", "", word.casefold())
-
-
-def _most_alike(word: str, candidates: Iterable[str]) -> list[str]:
-    """The few that share most pairs of letters with `word`: a full comparison is too slow for thousands."""
-    pairs = {word[at : at + 2] for at in range(len(word) - 1)}
-    return sorted(candidates, key=lambda each: len(each) - 3 * sum(pair in each for pair in pairs))[:50]

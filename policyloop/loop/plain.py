@@ -11,11 +11,13 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from policyloop.core.call import Content, Json, sendable
+from policyloop.core.schema import too_deep
 
 NO_OUTPUT = "(no output)"
 
 _NOT_JSON = ("timeout", "extra_headers", "extra_query", "extra_body")
 _REQUIRED = {"text": ("text",), "tool_use": ("id", "name")}
+_MAX_REPLY_DEPTH = 200  # well short of what would stop a history from being encoded
 _TEXT_KEYS = {"type", "text", "cache_control", "citations"}
 
 
@@ -50,6 +52,8 @@ def checked_reply(reply: Any) -> Json:
     reply = reply if isinstance(reply, dict) else {}
     try:
         content = plain(reply["content"])
+        if too_deep(content, _MAX_REPLY_DEPTH):
+            raise RecursionError
         for block in content:
             if block["type"] == "tool_use":
                 block.setdefault("input", {})

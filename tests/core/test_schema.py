@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import BaseModel, Field
 
-from policyloop.core.schema import MAX_VIOLATIONS, InputSchema, nearest, strict_problems
+from policyloop.core.schema import MAX_VIOLATIONS, InputSchema, strict_problems
 
 
 class Closed(BaseModel, extra="forbid"):
@@ -227,26 +227,6 @@ def test_references_are_not_fetched(tmp_path):
         server.setblocking(False)
         with pytest.raises(BlockingIOError):
             server.accept()
-
-
-@pytest.mark.parametrize(
-    ("word", "expected"),
-    [
-        ("prod", "production"),
-        ("Staging", "staging"),
-        ("refnud", "refund"),
-        ("recordId", "record_id"),
-        ("order", "get_order"),
-        ("functions.get_order", "get_order"),
-        ("banana", ""),
-        ("", ""),
-        ("refund" * 9999, ""),
-    ],
-    ids=lambda word: word[:20],
-)
-def test_nearest(word, expected):
-    known = ["production", "staging", "refund", "record_id", "get_order"]
-    assert nearest(word, known) == nearest(word, [*(f"zone-{n}" for n in range(5000)), *known]) == expected
 
 
 def test_strict_problems():
