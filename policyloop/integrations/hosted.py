@@ -182,6 +182,8 @@ class Hosted(Session):
                 if other.stage != _ABSENT:
                     await other.reached(_LEFT, self.runtime)
             with self._lock:
+                if call.attempt and call.error and call.error.kind == "unknown_tool":  # only the framework knew
+                    self.referee.meter.count_call(call.tool.name, -1)
                 self.referee.settle([call], turn)
                 if turn is not self.record.turn:
                     self.judge.decisions += call.decisions

@@ -87,6 +87,9 @@ SCENARIOS = {
     "an unknown tool is fed back": Scenario(
         [call("chrage", {"amount": 1}), call("chrage", {"amount": 2})], [FED, FED, DONE], [], heard=("unknown_tool",)
     ),
+    "an unknown tool uses no budget": Scenario(
+        [call("chrage"), charge(1)], [FED, DONE], ["charge 1"], "[budget]\nmax_tool_calls = 1"
+    ),
     "a cut-off call never runs": Scenario(
         [reply(charge(1), stop_reason="max_tokens")], [FED, DONE], [], heard=("shorter input",)
     ),
