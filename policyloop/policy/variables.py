@@ -53,9 +53,7 @@ class ToolFacts(cel.Struct):
 @dataclass(slots=True)
 class CallFacts(cel.Struct):
     id: Annotated[str, "The `tool_use` id."] = ""
-    input: Annotated[dict[str, Any], "The input, with the schema's defaults filled in."] = field(
-        default_factory=dict
-    )
+    input: Annotated[dict[str, Any], "The input, with the schema's defaults filled in."] = field(default_factory=dict)
     attempt: Annotated[int, "Attempts made so far: 0 before the first."] = 0
     fingerprint: Annotated[str, "The SHA-256 that tells whether two calls are the same."] = ""
     prior_failures: Annotated[int, "How often the same call has failed since it last succeeded."] = 0

@@ -30,8 +30,11 @@ def test_every_run_sees_exactly_one_revision(tmp_path):
     watcher.close()  # this test polls in the thread's place, on a clock of its own
     watcher._clock = lambda: next(ticks) * 0.6
 
+    arrivals = []
+
     def step(n: int):
-        assert turnstile.acquire(timeout=60)
+        arrivals.append(n)
+        assert turnstile.acquire(timeout=120)
 
     def one_run(_):
         outcome = Driver()([*(call("step", {"n": n}) for n in range(4)), "Done."], [step], engine=engine)
@@ -39,15 +42,17 @@ def test_every_run_sees_exactly_one_revision(tmp_path):
 
     marks = {engine.policy.revision: {"own 0, base 0"}}
     with ThreadPoolExecutor(50) as pool:
-        seen = pool.map(one_run, range(150))
+        seen = pool.map(one_run, range(200))
         for number in range(1, 101):
+            wait_until(lambda n=number: len(arrivals) == 50 + 6 * (n - 1))  # 50 runs are in a tool
             write(tmp_path, number)
             wait_until(lambda n=number: watcher.poll() or engine.policy.params["base"] == n)
             marks[engine.policy.revision] = {f"own {number}, base {number}"}
             turnstile.release(6)
+        turnstile.release(200)
         seen = list(seen)
     assert all(hints == marks[revision] for revision, hints in seen)
-    assert len(dict(seen)) > 2
+    assert len(dict(seen)) > 20
 
 
 def test_an_edit_takes_effect_and_a_bad_one_shows_on_the_engine(tmp_path):
