@@ -9,9 +9,8 @@ from typing import Any, get_args
 import click
 import tomli_w
 
-from policyloop.cli.common import Problem, echo, echo_json, output_format
-from policyloop.cli.replay import ending, require_inputs
-from policyloop.cli.run import _context as parse_context
+from policyloop.cli.common import Problem, echo, echo_json, output_format, parse_context
+from policyloop.cli.replay import ending, require_declared, require_inputs
 from policyloop.core.call import Json
 from policyloop.core.decision import Decision
 from policyloop.policy import Policy, PolicyError
@@ -68,6 +67,7 @@ def command(
         policy, places = load_with_places(policy_path)
     except PolicyError as error:
         raise Problem(str(error)) from None
+    require_declared(context, policy)
     given, tried = parse_context(context, policy), Tried(places)
     if stored:
         runs = _runs(Replayer(policy, given, tried), stored, tried, turn)

@@ -10,8 +10,8 @@ from typing import Any
 
 import click
 
-from policyloop.cli.common import Problem, echo, output_format
-from policyloop.cli.run import _context as parse_context
+from policyloop.cel.spelling import suggest
+from policyloop.cli.common import Problem, echo, output_format, parse_context
 from policyloop.policy import Policy, PolicyError, load
 from policyloop.tooling.replay import Replayed, Replayer
 from policyloop.tooling.replay_inputs import Run, Unreadable, is_input, replay
@@ -45,6 +45,7 @@ def command(
     if not all("=" in pair for pair in where):
         raise Problem("--where takes KEY=VALUE")
     policies = [load_policy(path) for path in (policy_path, against) if path]
+    require_declared(context, *policies)
     replayers = [Replayer(policy, parse_context(context, policy)) for policy in policies]
     totals, as_json = Totals(), output_format == "json"
     if as_json:
@@ -82,6 +83,14 @@ def require_inputs(inputs: Iterable[str]) -> None:
     for name in inputs:
         if not is_input(name):
             raise Problem(f"{name} does not exist")
+
+
+def require_declared(context: Iterable[str], *policies: Policy) -> None:
+    """A misspelt key would leave the default silently in force."""
+    declared = [name for policy in policies for name in policy.context]
+    for key in (pair.partition("=")[0] for pair in context):
+        if key not in declared:
+            raise Problem(f"--context {key} is not declared: {suggest(key, declared, 'see [context] in the policy')}")
 
 
 def ending(run: Replayed) -> str:

@@ -32,7 +32,7 @@ def play(
 ) -> Played:
     """Raises `PolicyError` if the policy counts dollars and the model has no price."""
     script = _Script(policy if model else replace(policy, prices=_FREE), case.get("context", {}), tools, model, trace)
-    script.open()
+    script.open(map(_past, case.get("run", {}).get("history", ())))
     script.runtime.play(script.session.require_price())
     return script.event(case) if "on" in case else script.run(case["turns"])
 
@@ -129,11 +129,6 @@ class _Script(Rehearsal):
     def _suppose(self, run: Json) -> None:
         """Put the run in the state that a case describes."""
         meter, memory = self.referee.meter, self.referee.memory
-        for past in run.get("history", ()):
-            unknown = past.get("outcome_unknown", False)
-            memory.history.append(PastCall(past["tool"], past.get("input", {}), past.get("ok", not unknown), unknown))
-            if unknown:
-                memory.doubt(past["tool"], past.get("input", {}))
         state = {
             **meter.dump(),
             "turn": run.get("turn", 1),
@@ -145,6 +140,10 @@ class _Script(Rehearsal):
         }
         meter.load(state | run)
         meter.facts.depth = run.get("depth", 0)
+
+
+def _past(call: Json) -> PastCall:
+    return PastCall(**{"input": {}, "ok": not call.get("outcome_unknown"), **call})
 
 
 def _repeated(turns: list[Json]) -> Iterator[Json]:

@@ -11,9 +11,9 @@ from policyloop import dlq
 from policyloop.core.call import INTERRUPTED, MAY_HAVE_LANDED, Content, Json, Signature, text_of
 from policyloop.core.conversation import blocks_of, of_type
 from policyloop.core.fault import Fault
-from policyloop.core.memory import Memory
 from policyloop.core.usage import Charge
 from policyloop.policy import Policy, Template
+from policyloop.policy.expressions import MAX_VALUE_CHARS
 from policyloop.policy.variables import ErrorFacts, ErrorKind, PastCall
 from policyloop.tooling.rehearsal import signatures
 
@@ -77,7 +77,7 @@ class Recording:
     context: Json
     tools: dict[str, Signature] | None
     letter: dlq.Letter | None = None
-    earlier: Any = None  # the memory that a letter's run began with
+    earlier: list[PastCall] = field(default_factory=list)  # the calls that a letter's run began with
     ledger: list[Charge] = field(default_factory=list)
 
 
@@ -85,16 +85,18 @@ class Hints:
     """Knows the engine's own words in a history, by the hints of the policies at hand."""
 
     def __init__(self, policies: Iterable[Policy]) -> None:
-        hints = [hint for policy in policies for hint in policy.hints.values() if hint.source.strip()]
-        # One that begins with a placeholder could be taken for any paragraph of a result.
-        known = dict.fromkeys(_pattern(hint) for hint in hints if str(hint.parts[0]).strip())
-        self._note = re.compile(rf"\n\n(?:{'|'.join(known) or '(?!)'})\Z", re.DOTALL)
+        hints = [hint for policy in policies for hint in policy.hints.values()]
+        # One with no words of its own could be taken for any last line of a result.
+        worded = (hint for hint in hints if any(isinstance(part, str) and part.strip() for part in hint.parts))
+        known = dict.fromkeys(map(_pattern, worded))
+        self._longest = max(len(hint.source) + MAX_VALUE_CHARS * (len(hint.parts) // 2) for hint in hints) + 2
+        self._note = re.compile(rf"\n\n(?:{'|'.join(known) or '(?!)'})\Z")
         self._summary = re.compile("|".join(_pattern(hint) for hint in hints if hint.name == "summary"), re.DOTALL)
 
     def strip(self, content: Content) -> Content:
         if not isinstance(content, str):
             return [part for part in content if part["type"] != "text" or not self._note.match(f"\n\n{part['text']}")]
-        while note := self._note.search(content):
+        while note := self._note.search(content, len(content) - self._longest):
             content = content[: note.start()]
         return content
 
@@ -106,7 +108,7 @@ def _pattern(hint: Template) -> str:
     parts = list(hint.parts)
     parts[0] = str(parts[0]).lstrip()
     parts[-1] = str(parts[-1]).rstrip()
-    return "".join(re.escape(part) if isinstance(part, str) else ".{0,1000}?" for part in parts)
+    return "".join(re.escape(part) if isinstance(part, str) else f".{{0,{MAX_VALUE_CHARS}}}?" for part in parts)
 
 
 def read(value: Any, hints: Hints) -> Recording:
@@ -201,11 +203,7 @@ def _read_journal(recording: Recording, letter: dlq.Letter, journal: list[Json])
     recording.runs = [list(_steps(letter, journal))]
     recording.ledger = [Charge(*charge) for charge in letter["run"]["ledger"]]
     known = next((entry["history"] for entry in journal if "reply" in entry), None)
-    memory = Memory(letter["run_id"], [PastCall(*past) for past in letter["run"]["history"][:known]])
-    for past in memory.history:
-        if past.outcome_unknown:
-            memory.doubt(past.tool, past.input)
-    recording.earlier = {"run": memory.dump()}
+    recording.earlier = [PastCall(*past) for past in letter["run"]["history"][:known]]
 
 
 def _steps(letter: dlq.Letter, journal: list[Json]) -> Iterator[Request | Break]:

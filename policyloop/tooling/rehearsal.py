@@ -7,12 +7,13 @@ from collections.abc import Generator, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import cache
+from operator import attrgetter
 from typing import Any, cast
 
-from policyloop.core.call import Call, Json, Signature, Turn
+from policyloop.core.call import Call, Json, Signature
 from policyloop.core.judge import Trace
 from policyloop.core.scrub import Scrubber
-from policyloop.dlq import Letter, Store
+from policyloop.dlq import Store
 from policyloop.loop import start
 from policyloop.loop.attempts import Executor
 from policyloop.loop.outcome import Outcome
@@ -21,6 +22,7 @@ from policyloop.loop.session import Host, Session, Shared
 from policyloop.loop.tools import Tool
 from policyloop.loop.workers import Ended
 from policyloop.policy import Policy
+from policyloop.policy.variables import PastCall
 from policyloop.testing import VirtualClock
 
 _Wait = tuple[float, Future[Ended] | None]  # until this time, or until the future is done
@@ -102,12 +104,13 @@ class Rehearsal(ABC):
     async def attempt(self, call: Call) -> None:
         """Tell the referee that the call `returned` or `raised`."""
 
-    def before(self, batch: list[Call], turn: Turn) -> None:  # noqa: B027 - a hook
-        """A batch is about to be admitted."""
-
-    def open(self, earlier: Letter | None = None, messages: Sequence[Json] = ()) -> None:
-        """Begin a run, which remembers the calls of an `earlier` one."""
-        self._equip(Session(self.shared, self.policy, self.runtime, self._host(), list(messages), earlier))
+    def open(self, history: Iterable[PastCall] = (), messages: Sequence[Json] = ()) -> None:
+        """Begin a run, which remembers these earlier calls and messages."""
+        self._equip(Session(self.shared, self.policy, self.runtime, self._host(), list(messages)))
+        memory = self.referee.memory
+        memory.history += history
+        for past in filter(attrgetter("outcome_unknown"), memory.history):
+            memory.doubt(past.tool, past.input)
 
     def resume(self, approvals: Mapping[str, bool] | None, grant: start.Grant | None = None) -> None:
         state = self.finish().state
@@ -135,10 +138,6 @@ class Rehearsal(ABC):
 class _Attempts(Executor):
     rehearsal: Rehearsal
 
-    async def run(self, batch: list[Call], turn: Turn) -> None:
-        self.rehearsal.before(batch, turn)
-        await super().run(batch, turn)
-
     async def _attempt(self, call: Call) -> float | None:
         self._tick()
         if not self.referee.may_begin(call):
@@ -159,4 +158,4 @@ def _scrubber(patterns: tuple[str, ...]) -> Scrubber:
 def signatures(schemas: Iterable[tuple[str, Json | None]]) -> dict[str, Signature]:
     """What the core knows of tools with these names and input schemas. Raises ValueError for a bad one."""
     tools = (Tool(_no_checkpoint, name, "", schema or {"type": "object"}) for name, schema in schemas)
-    return {tool.name: Signature(tool.schema, tool.defaults) for tool in tools}
+    return {tool.name: tool.signature for tool in tools}

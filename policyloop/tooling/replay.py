@@ -7,18 +7,17 @@ from dataclasses import dataclass
 
 from policyloop.core.breaker import Breakers
 from policyloop.core.call import Call, Json, Turn, text_of
-from policyloop.core.conversation import of_type
-from policyloop.core.decision import Decision
+from policyloop.core.decision import ENDINGS, Decision
 from policyloop.core.fault import Fault
 from policyloop.core.judge import Trace
 from policyloop.core.usage import Charge
 from policyloop.loop.prices import Prices
+from policyloop.loop.session import Session
 from policyloop.policy import Policy
 from policyloop.tooling.recording import Break, RecordedCall, Recording, Request
 from policyloop.tooling.rehearsal import Rehearsal
 from policyloop.tooling.unknowns import LIMITS, without
 
-_RECORD_ENDS = "replay.record_ends"
 _CUT = re.compile(r"\n\[\.\.\. \d+ characters cut \.\.\.\]\n")
 
 
@@ -99,21 +98,21 @@ class _Player(Rehearsal):
             if letter:
                 self.referee.run_id = letter["run_id"]  # which seeds the waits between attempts
             why = self._run(steps)
-            if not self.session.judge.ending:
-                self.session.judge.decide("truncate", _RECORD_ENDS, why)
-            outcome = self.finish()
-            earlier, is_known = outcome.state, outcome.rule != _RECORD_ENDS
+            ending, turn, earlier = (
+                self.session.judge.ending,
+                self.referee.meter.facts.turn,
+                self.referee.memory.history,
+            )
             turns = [step for step in steps if isinstance(step, Request) and step.stop_reason and not step.is_summary]
-            spent = outcome.turns + (outcome.status == "summarized")
             yield Replayed(
-                outcome.status if is_known else "unknown",
-                outcome.rule if is_known else "",
-                outcome.reason,
-                outcome.turns,
+                ENDINGS[ending.action] if ending else "unknown",
+                ending.rule if ending else "",
+                ending.reason if ending else why,
+                turn,
                 len(turns),
                 sum(len(step.calls) for step in turns),
-                max(0, len(turns) - spent) if is_known else 0,
-                [decision for decision in outcome.decisions if decision.rule != _RECORD_ENDS],
+                max(0, len(turns) - turn - (ending.action == "summarize")) if ending else 0,
+                self.session.record._decisions(),
                 sorted(always | not_judged),
             )
 
@@ -147,16 +146,21 @@ class _Player(Rehearsal):
         reply = {"content": request.outcome, "stop_reason": request.stop_reason, **self._usage(request)}
         self.runtime.play(self.session.step(reply))
         if (pending := self.session.record.pending) and not request.is_pending:
-            calls = dict(zip((use["id"] for use in of_type("tool_use", pending[0])), request.calls, strict=True))
-            self.resume({call.id: not calls[call.id].declined for call in pending[1]}, request.grant)
+            self.resume({call.id: not self._by_id[call.id].declined for call in pending[1]}, request.grant)
 
-    def before(self, batch: list[Call], turn: Turn) -> None:
-        if batch[0] is turn.calls[0]:
-            self._by_id = {call.id: recorded for call, recorded in zip(turn.calls, self._calls, strict=True)}
-        for call in batch:
-            rejected = self._by_id[call.id].rejected
-            if rejected and not rejected.breaker_open:  # the tool's own schema can say more than the one that was sent
-                call.status, call.error = "invalid", rejected
+    def _equip(self, session: Session) -> None:
+        super()._equip(session)
+        open_turn = session.referee.open_turn
+        session.referee.open_turn = lambda *given: self._as_recorded(open_turn(*given))  # type: ignore[method-assign]
+
+    def _as_recorded(self, turn: Turn) -> Turn:
+        """A call that was invalid still is: a tool's own schema can say more than the one that was sent."""
+        self._by_id = {}
+        for call, recorded in zip(turn.calls, self._calls, strict=True):
+            self._by_id[call.id] = recorded
+            if recorded.rejected and not recorded.rejected.breaker_open:
+                call.status, call.error = "invalid", recorded.rejected
+        return turn
 
     async def attempt(self, call: Call) -> None:
         recorded: RecordedCall = self._by_id[call.id]
@@ -170,6 +174,8 @@ class _Player(Rehearsal):
             call.attempt, call.status, call.error = 0, "failed", recorded.rejected
             return
         if call.attempt > len(recorded.attempts):
+            last = max((attempt.at for each in self._calls for attempt in each.attempts), default=0)
+            await self.runtime.sleep(last - self.runtime.clock.now() + 1e-6)  # the reads beside it end first
             raise _Untold(f"The record has no result for attempt {call.attempt} of {call.tool.name}.")
         attempt = recorded.attempts[call.attempt - 1]
         if attempt.at:

@@ -116,7 +116,6 @@ class Suite:
     def _run_file(self, file: str) -> None:
         source = Source.read(file)
         data, findings = CASE_FILE.check(source)
-        findings += missing(source.data, source.at(), "version")
         if not source.data.get("cases"):
             findings.append(source.at("cases").finding("missing-key", "the file has no case", "add a [[cases]] table"))
         _refuse(findings)

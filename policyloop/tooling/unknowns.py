@@ -26,6 +26,9 @@ class Partial:
     never_holds: bool = False
     was_judged: bool = True  # the last time
 
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.program, name)
+
     def evaluate(self, bindings: Bindings) -> Any:
         try:
             value = self.program.evaluate(self._known(bindings))

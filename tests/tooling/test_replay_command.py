@@ -198,6 +198,7 @@ def test_context_comes_from_the_record_or_else_the_option():
     policy = 'context.seats = { type = "int" }\n' + rule("turn", "trip", "context.seats > 5")
     assert under(policy, FINE, "--context", "seats=6")["status"] == "tripped"
     assert under(policy, {"messages": FINE, "context": {"seats": 1}}, "--context", "seats=6")["status"] == "completed"
+    assert "did you mean `seats`?" in policyloop("replay", "p.toml", "h.json", "--context", "seat=6").stderr
 
 
 def test_a_call_that_would_need_a_person_is_reported_and_the_replay_goes_on():
