@@ -155,6 +155,7 @@ class Meter:
             "ledger": [list(charge) for charge in self.ledger],
             "priced": [self._priced, self._dollars],
             "grant": dict(self.grant),
+            "growth": self._growth,
         }
 
     def load(self, saved: Mapping[str, Any]) -> None:
@@ -165,6 +166,7 @@ class Meter:
         self.ledger = [Charge(*charge) for charge in saved["ledger"]]
         self._priced, self._dollars = saved["priced"]
         self._last = self.ledger[-1] if self.ledger else self._last
+        self._growth = saved["growth"]
         self.extend(saved["grant"])
 
 

@@ -28,6 +28,7 @@ class Judge:
         self.ending: Decision | None = None
         self.listener: Callable[[Decision, Call | None], None] | None = None
         self.trace: Trace | None = None
+        self.unevaluable: set[str] = set()  # the ids of the expressions that have failed
         self.run: Bindings = {"run": facts, "context": context, "params": policy.params}
         self._facts = facts
 
@@ -73,7 +74,7 @@ class Judge:
                 return rule, ""
             if holds is False:
                 continue
-            why = self._failure(holds)
+            why = self._failure(rule.id, holds)
             if rule.on == "turn" and rule.action in _STOPS:
                 return rule, why
             if rule.on == "tool_call":
@@ -97,7 +98,7 @@ class Judge:
         try:
             text = template.render(bindings).strip()
         except CelError as error:
-            self.decide("skip", f"hints.{template.name}", self._failure(error), call)
+            self._skip(f"hints.{template.name}", error, call)
             return ""
         return text if text == template.source else sendable(self.scrub(text))
 
@@ -106,7 +107,7 @@ class Judge:
         try:
             return program.evaluate(bindings)
         except CelError as error:
-            self.decide("skip", f"tools.{name}", self._failure(error), call)
+            self._skip(f"tools.{name}", error, call)
             return default
 
     def backoff(
@@ -117,7 +118,7 @@ class Judge:
         for retry in classes:
             holds = self._holds(retry, bindings)
             if isinstance(holds, CelError):
-                self.decide("skip", f"retry.{retry.name}", self._failure(holds), call)
+                self._skip(f"retry.{retry.name}", holds, call)
             elif holds:
                 if attempt >= retry.max_attempts or asked > retry.max_backoff:
                     return None
@@ -136,5 +137,9 @@ class Judge:
             self.trace(rule, bindings, holds)
         return holds
 
-    def _failure(self, error: CelError) -> str:
+    def _skip(self, name: str, error: CelError, call: Call | None) -> None:
+        self.decide("skip", name, self._failure(name, error), call)
+
+    def _failure(self, name: str, error: CelError) -> str:
+        self.unevaluable.add(name)
         return f"The expression could not be evaluated: {self.clean(str(error), _MAX_ERROR_CHARS)}"

@@ -109,7 +109,7 @@ class Loops:
 
 
 def keep_last(table: dict[Any, Any], keep: int) -> None:
-    for key in list(table)[:-keep]:
+    for key in list(table)[: max(0, len(table) - keep)]:
         del table[key]
 
 

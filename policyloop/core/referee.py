@@ -30,7 +30,7 @@ from policyloop.core.judge import Judge
 from policyloop.core.memory import Loops, Memory, keep_last
 from policyloop.core.violation import as_text
 from policyloop.policy import Policy, RetryClass
-from policyloop.policy.variables import CallFacts, ErrorFacts, ResultFacts, ToolFacts
+from policyloop.policy.variables import CallFacts, ErrorFacts, Repeats, ResultFacts, ToolFacts
 
 _CHARS_PER_TOKEN = 4
 _BLOCK_TOKENS = 1600  # the most that an image costs
@@ -167,7 +167,7 @@ class Referee:
 
     def retry(self, call: Call) -> float | None:
         """The seconds to wait before the next attempt, or None if there is to be none."""
-        if (error := call.error) is None or error.outcome_unknown:
+        if (error := call.error) is None or error.outcome_unknown or error.breaker_open:
             return None
         bindings = self.judge.about(call, error=error)
         retry = self.judge.backoff(call.policy.retry, bindings, f"{self.run_id}/{call.id}", call)
@@ -191,13 +191,13 @@ class Referee:
             self.loops.note(call)
             call.settled = True
 
-    def close_turn(self, turn: Turn) -> list[Json]:
-        """The turn's `tool_result` blocks."""
+    def close_turn(self, turn: Turn, repeats: Repeats | None = None) -> list[Json]:
+        """The turn's `tool_result` blocks. A test may give the `repeats`."""
         calls = turn.calls
         for call in calls:
             self.judge.decisions += call.decisions
             call.decisions = []
-        bindings = {**self.judge.run, "repeats": self.loops.count(calls)}
+        bindings = {**self.judge.run, "repeats": repeats or self.loops.count(calls)}
         if self._could_end("trip") and (match := self.judge.first_match(self.policy.turn_rules, bindings)):
             action = match[0].action
             if self._could_end(action) and (calls or action != "warn"):

@@ -48,6 +48,7 @@ class Executor:
     slots: dict[str, Slots]
     deps: Any
     before_write: Callable[[Call], Awaitable[None]]
+    stand_in: Callable[[Call, float], Awaitable[None]] | None = None  # for `_invoke`, in a test or a replay
 
     async def run(self, batch: list[Call], turn: Turn) -> None:
         await self.attempt(self.admit(batch, turn))
@@ -85,15 +86,24 @@ class Executor:
 
     async def _attempt(self, call: Call) -> float | None:
         """Returns the seconds to wait before the next attempt, if there is to be one."""
-        referee, clock, tool = self.referee, self.runtime.clock, self.tools[call.tool.name]
+        referee = self.referee
         self._tick()
         if not referee.may_begin(call):
             return None
         if self.herald.listener:
-            self.herald.emit(AttemptStarted(call.turn, tool.name, call.id, call.attempt + 1, copied(call.input)))
+            self.herald.emit(AttemptStarted(call.turn, call.tool.name, call.id, call.attempt + 1, copied(call.input)))
             await self.herald.flush()
         referee.begin(call)
         timeout = min(math.inf if call.policy.inline else call.policy.timeout, referee.meter.time_left())
+        await (self.stand_in or self._invoke)(call, timeout)
+        if self.herald.listener or self.herald.watch:
+            kind = call.error.kind if call.error else ""
+            self.herald.emit(AttemptEnded(call.turn, call.tool.name, call.id, call.attempt, kind))
+        return referee.retry(call)
+
+    async def _invoke(self, call: Call, timeout: float) -> None:
+        """Call the tool, and tell the referee that it `returned` or `raised`."""
+        referee, clock, tool = self.referee, self.runtime.clock, self.tools[call.tool.name]
         deadline = clock.now() + timeout
         parent, context = Parent(referee, lambda: deadline - clock.now()), copy_context()
         context.run(PARENT.set, parent)
@@ -110,10 +120,6 @@ class Executor:
             raise error
         else:
             referee.raised(call, classify(error, time.time()))
-        if self.herald.listener or self.herald.watch:
-            kind = call.error.kind if call.error else ""
-            self.herald.emit(AttemptEnded(call.turn, tool.name, call.id, call.attempt, kind))
-        return referee.retry(call)
 
     def _context(self, call: Call, timeout: float) -> CallContext:
         key = call.idempotency_key

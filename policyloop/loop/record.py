@@ -127,7 +127,7 @@ class Record:
             meter.facts.turn,
             Usage.of(meter),
             list(letter["messages"]),
-            self._decisions(),
+            self.decisions(),
             self._referee.failed_calls,
             self.pending[1] if self.pending else [],
             letter,
@@ -148,14 +148,14 @@ class Record:
     def _open_calls(self) -> Sequence[Call]:
         return self.turn.calls if self.turn else ()
 
-    def _decisions(self) -> list[Decision]:
+    def decisions(self) -> list[Decision]:
         earlier = [Decision(**each) for each in self.source["decisions"]] if self.source else []
         unclosed = [decision for call in self._open_calls() for decision in call.decisions]
         return sorted([*earlier, *unclosed, *self._referee.judge.decisions], key=lambda decision: decision.turn)
 
     def _letter(self, ending: Decision) -> Letter:
         referee, source, calls = self._referee, self.source, self._open_calls()
-        policy, decisions = referee.policy, self._decisions()
+        policy, decisions = referee.policy, self.decisions()
         memory = referee.memory.dump(call for call in calls if not call.settled and call.status != "new")
         results = [{"role": "user", "content": [call.result() for call in calls]}] if calls else []
         last_error = next((decision for decision in reversed(decisions) if decision.error), ending)

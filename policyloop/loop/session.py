@@ -81,6 +81,7 @@ class Session:
         self.has_begun = False  # until then there is nothing to store
         self.wants_summary = False  # the next reply is the forced summary
         self.has_acted = False  # until then, an error from the API is a mistake of set-up
+        self.amend: Callable[[Turn], None] | None = None  # a replay's word on a turn, before anything is decided
         self._failed_requests = 0
 
         run_id = earlier["run_id"] if earlier and resumes else f"run_{secrets.token_hex(10)}"
@@ -201,6 +202,8 @@ class Session:
     ) -> None:
         """Run a reply's calls, unless one needs a person."""
         turn = self.referee.open_turn(of_type("tool_use", content), cut_off)
+        if self.amend:
+            self.amend(turn)
         if pending := self.referee.pause(turn, answers or {}):
             self.record.pending = content, pending
             return
