@@ -1,12 +1,12 @@
 """`policyloop dlq`: reading dead letters, and closing them."""
 
-import dataclasses
 import sys
+from dataclasses import replace
 
 import click
 
 from policyloop.cli.common import Problem, echo, echo_json, output_format
-from policyloop.cli.dlq_options import letters, moment, private_file, table, when, with_filters, with_store
+from policyloop.cli.dlq_options import letters, marks, moment, private_file, table, when, with_filters, with_store
 from policyloop.cli.dlq_redrive import redrive
 from policyloop.cli.dlq_report import report
 from policyloop.dlq import Store, StoreError, triage
@@ -30,7 +30,6 @@ def command() -> None:
 @click.option("--group-by", multiple=True, metavar="KEY", help=f"Count by {', '.join(triage.GROUPS)} or context.NAME.")
 @click.option("--limit", type=click.IntRange(0, 10**9), help="0 for all.  [default: 50 as text, all as JSON]")
 @output_format()
-@with_store
 def list_letters(
     store: Store, chosen: Filter, group_by: tuple[str, ...], limit: int | None, output_format: str
 ) -> None:
@@ -54,21 +53,21 @@ def list_letters(
     if found:
         table(heading, rows)
     else:
-        echo(f"No {' or '.join(chosen.state)} letters match in {store.database.name}.".replace("No  ", "No "))
-    by_state = {
-        state: n for (state,), n in triage.count(store, dataclasses.replace(chosen, state=()), ["state"]).items()
-    }
+        echo(f"No {' or '.join(chosen.state) or 'stored'} letters match in {store.database.name}.")
     if len(found) == limit:
         echo(f"The first {limit} are shown; --limit 0 shows all.", err=True, dim=True)
-    if by_state:
-        echo(f"By state: {', '.join(f'{n:,} {state}' for state, n in by_state.items())}.", err=True, dim=True)
+    if by_state := triage.count(store, replace(chosen, state=()), ["state"]):
+        echo(f"By state: {', '.join(f'{n:,} {state}' for (state,), n in by_state.items())}.", err=True, dim=True)
     if owed := sum(triage.undelivered(store).values()):
         echo(f"Not yet delivered: {letters(owed)}; see `policyloop dlq flush`.", err=True, fg="yellow")
 
 
+def _state(one: triage.Listing) -> str:
+    return ", ".join([one.state, *marks(one)])
+
+
 def _row(one: triage.Listing) -> list[str]:
-    state = f"{one.state}, unknown write" if one.unknown_write else one.state
-    return [one.id, when(one.created_at), state, one.rule, one.tool, one.reason]
+    return [one.id, when(one.created_at), _state(one), one.rule, one.tool, one.reason]
 
 
 @command.command()
@@ -78,7 +77,7 @@ def _row(one: triage.Listing) -> list[str]:
 @with_store
 def show(store: Store, letter_id: str, full: bool, output_format: str) -> None:
     """Show a letter's turns, attempts and decisions."""
-    letter = store.get(letter_id.strip())
+    letter = store.get(triage.full_id(store, letter_id))
     if output_format == "json":
         echo_json(letter)
         return
@@ -87,7 +86,7 @@ def show(store: Store, letter_id: str, full: bool, output_format: str) -> None:
     for one in chain:
         if one.id == letter["id"]:
             owed = f"owed to {one.deliver_to}\n{one.delivery_error}".strip() if one.deliver_to else ""
-            heading = {"state": one.state, **heading, "note": one.note, "delivery": owed}
+            heading = {"state": _state(one), **heading, "note": one.note, "delivery": owed}
     if len(chain) > 1:
         heading["chain"] = "\n".join(f"{one.id} {one.state} {one.rule}" for one in reversed(chain))
 
@@ -112,15 +111,18 @@ def show(store: Store, letter_id: str, full: bool, output_format: str) -> None:
 @click.argument("ids", metavar="[ID]...", nargs=-1)
 @with_filters("open")
 @click.option("-o", "--output", default="-", metavar="FILE", help="[default: standard output]")
-@with_store
-def export(store: Store, chosen: Filter, output: str) -> None:
-    """Write whole letters as JSON lines, oldest first."""
-    for letter_id in chosen.id:
-        store.get(letter_id)
-    listings = triage.find(store, chosen)[::-1]
+@output_format("jsonl", "json")
+def export(store: Store, chosen: Filter, output: str, output_format: str) -> None:
+    """Write whole letters, oldest first: one on each line, or as a JSON array."""
+    opening, between, closing = ("[", ",", "]\n") if output_format == "json" else ("", "", "")
+    exported = 0
     with private_file(output) as file:
-        file.writelines(f"{encode(letter)}\n" for _, letter in triage.read(store, listings))
-    echo(f"Exported {letters(len(listings))}.", err=True)
+        file.write(opening)
+        for _, letter in triage.read(store, triage.find(store, chosen)[::-1]):
+            file.write(f"{between if exported else ''}{encode(letter)}\n")
+            exported += 1
+        file.write(closing)
+    echo(f"Exported {letters(exported)}.", err=True)
 
 
 @command.command()
@@ -129,13 +131,10 @@ def export(store: Store, chosen: Filter, output: str) -> None:
 @click.option("--all", "everything", is_flag=True, help="Every open letter.")
 @click.option("--note", default="", help="What was done, for `dlq show`.")
 @output_format()
-@with_store
 def resolve(store: Store, chosen: Filter, everything: bool, note: str, output_format: str) -> None:
     """Mark letters as dealt with, so that nobody can resume them."""
-    if not everything and dataclasses.replace(chosen, state=()).clause() == Filter().clause():
+    if not everything and replace(chosen, state=()) == Filter():
         raise Problem("say which letters: give ids, a filter or --all")
-    for letter_id in chosen.id:
-        store.get(letter_id)
     resolved = triage.resolve(store, chosen, note)
     if output_format == "json":
         echo_json({"resolved": resolved})
@@ -151,15 +150,14 @@ def resolve(store: Store, chosen: Filter, everything: bool, note: str, output_fo
 @with_filters("resumed", "resolved")
 @click.option("--dry-run", is_flag=True, help="Only count them.")
 @output_format()
-@with_store
 def purge(store: Store, chosen: Filter, older_than: float, dry_run: bool, output_format: str) -> None:
     """Erase old letters for good. Open and paused ones go only if --state says so."""
     states = [state for state in chosen.state or triage.STATES if state != "running"]
     if not states:
         raise Problem("a running letter cannot be purged")
     until = older_than if chosen.until is None else min(older_than, chosen.until)
-    chosen = dataclasses.replace(chosen, until=until, state=states)
-    old = triage.count(store, dataclasses.replace(chosen, state=())).total()
+    chosen = replace(chosen, until=until, state=states)
+    old = triage.count(store, replace(chosen, state=())).total()
     purged = triage.count(store, chosen).total() if dry_run else triage.purge(store, chosen)
     kept = max(old - purged, 0)
     if output_format == "json":
@@ -176,7 +174,7 @@ def purge(store: Store, chosen: Filter, older_than: float, dry_run: bool, output
 @with_store
 def flush(store: Store, urls: tuple[str, ...], output_format: str) -> None:
     """Deliver the letters that have not reached their targets."""
-    given = {redact(url): url for url in urls}
+    given = {redact(url.strip()): url for url in urls}
     delivered, errors = 0, []
     for target in triage.undelivered(store):
         if HIDDEN in target and target not in given:

@@ -13,7 +13,7 @@ import click
 
 from policyloop.cli.common import Problem, echo, printable
 from policyloop.dlq import NoSuchLetter, Store, StoreError
-from policyloop.dlq.triage import STATES, Filter
+from policyloop.dlq.triage import STATES, Filter, Listing, full_id
 
 Command = Callable[..., None]
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
@@ -22,10 +22,12 @@ _CELL = 60
 
 def moment(text: str) -> float:
     """An age such as 90m or 1d12h, or an ISO date or time, which is UTC unless it says otherwise."""
+    if re.fullmatch(r"\s*[\d.]+ ?M\s*", text):  # as minutes, it would purge far more than was meant
+        raise ValueError(f"{text!r} could be minutes or months: write minutes as 90m, and months as 30d")
     text = text.strip().lower()
     part = r"(\d+(?:\.\d+)?) ?([smhdw]) ?"
     if re.fullmatch(f"({part})+", text):
-        return time.time() - sum(float(number) * _UNITS[unit] for number, unit in re.findall(part, text))
+        return max(time.time() - sum(float(number) * _UNITS[unit] for number, unit in re.findall(part, text)), 0)
     try:
         parsed = datetime.fromisoformat(text.upper())
     except ValueError:
@@ -48,17 +50,23 @@ def letters(number: int) -> str:
     return f"{number:,} letter{'' if number == 1 else 's'}"
 
 
+def marks(one: Listing) -> list[str]:
+    """Why a redrive leaves the letter to a person."""
+    found = {"unknown write": one.unknown_write, "sub-agent": one.sub_agent, "copy": one.is_copy}
+    return [mark for mark, holds in found.items() if holds]
+
+
 def with_store(function: Command) -> Command:
-    @click.option(
-        "--store", "store_url", metavar="URL", help="The store.  [default: POLICYLOOP_STORE, or local SQLite]"
-    )
+    @click.option("--store", "store_url", metavar="URL", help="[default: POLICYLOOP_STORE, or local SQLite]")
     @functools.wraps(function)
     def command(store_url: str | None, **options: Any) -> None:
-        if store_url:
+        if store_url is not None:
+            if not store_url.strip():  # as from an unset variable; the local store is not what was meant
+                raise Problem("--store is empty")
             os.environ["POLICYLOOP_STORE"] = store_url  # an app's engine follows it too
         try:
             with closing(Store()) as store:
-                path = getattr(store.database.driver, "path", None)
+                path = store.database.file
                 if store_url and path and not os.path.exists(path):  # noqa: PTH110 (never raises)
                     raise Problem(f"there is no store at {path}")
                 function(store=store, **options)
@@ -71,7 +79,7 @@ def with_store(function: Command) -> Command:
 
 
 def with_filters(*states: str, choose_state: bool = True) -> Callable[[Command], Command]:
-    """Adds the filter options, and passes them on as `chosen`. `states` is the default of `--state`."""
+    """Passes on the `store`, and the filter options as `chosen`. `states` is the default of `--state`."""
     kind = click.Choice([*STATES, "all"], case_sensitive=False)
     state = click.option("--state", type=kind, multiple=True, help=f"[default: {', '.join(states)}]")
     declared = [
@@ -86,13 +94,15 @@ def with_filters(*states: str, choose_state: bool = True) -> Callable[[Command],
 
     def decorate(function: Command) -> Command:
         @functools.wraps(function)
-        def command(state: Sequence[str] = (), ids: Sequence[str] = (), **options: Any) -> None:
+        def command(store: Store, state: Sequence[str] = (), ids: Sequence[str] = (), **options: Any) -> None:
             fields = {name: options.pop(name) for name in ("rule", "tool", "policy", "context", "since", "until")}
             state = state or (() if ids else states)
-            chosen = Filter(id=[text.strip() for text in ids], state=() if "all" in state else state, **fields)
-            function(chosen=chosen, **options)
+            chosen = Filter(
+                id=tuple(full_id(store, typed) for typed in ids), state=() if "all" in state else state, **fields
+            )
+            function(store=store, chosen=chosen, **options)
 
-        return functools.reduce(lambda wrapped, option: option(wrapped), reversed(declared), command)
+        return functools.reduce(lambda wrapped, option: option(wrapped), reversed(declared), with_store(command))
 
     return decorate
 
@@ -101,7 +111,9 @@ def with_filters(*states: str, choose_state: bool = True) -> Callable[[Command],
 def private_file(path: str) -> Iterator[IO[str]]:
     """A file for conversations, readable by its owner only; `-` is standard output."""
     if path == "-":
-        yield click.open_file("-", "w", encoding="utf-8")
+        stdout = click.open_file("-", "w", encoding="utf-8")
+        yield stdout
+        stdout.flush()  # now, while click is there to take a closed pipe quietly
         return
     try:
         with open(path, "w", encoding="utf-8", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from policyloop.cli.common import Problem, echo, echo_json, load_module, output_format
-from policyloop.cli.dlq_options import letters, table, with_filters, with_store
+from policyloop.cli.dlq_options import letters, table, with_filters
 from policyloop.dlq import Letter, Store, triage
 
 
@@ -22,9 +22,10 @@ from policyloop.dlq import Letter, Store, triage
 @click.option("--concurrency", type=click.IntRange(1, 256), default=4, show_default=True, help="Letters at a time.")
 @click.option("--rate", type=click.FloatRange(0.001), help="The most letters to start in a second.")
 @click.option("--include-unknown-writes", is_flag=True, help="Also letters in which a write may have taken effect.")
+@click.option("--include-sub-agents", is_flag=True, help="Also letters of runs that a tool of another run began.")
+@click.option("--include-copies", is_flag=True, help="Also letters that were delivered here from another store.")
 @click.option("--give-up-after", type=click.IntRange(0), default=20, show_default=True, help="Failures in a row.")
 @output_format()
-@with_store
 def redrive(
     store: Store,
     chosen: triage.Filter,
@@ -32,32 +33,31 @@ def redrive(
     dry_run: bool,
     limit: int | None,
     include_unknown_writes: bool,
+    include_sub_agents: bool,
+    include_copies: bool,
     output_format: str,
     **pace: Any,
 ) -> None:
     """Resume open letters, oldest first. Several of these commands can share a store."""
-    from policyloop.tooling.redrive import FAILURES, UNKNOWN_WRITE, Redrive, Result
+    from policyloop.tooling.redrive import FAILURES, Redrive, Result, reason_to_skip
 
     if not (app or dry_run):
         raise Problem("give --app MODULE:FUNCTION, or --dry-run")
     app_output = redirect_stdout(sys.stderr if output_format == "json" else sys.stdout)  # it may print
     with app_output:
         function = _load(app) if app else None
-    for letter_id in chosen.id:
-        store.get(letter_id)
+    included = {"unknown_writes": include_unknown_writes, "sub_agents": include_sub_agents, "copies": include_copies}
     results, due = [], []
     for one in reversed(triage.find(store, chosen)):
-        if one.state != "open":
-            results.append(Result(one.id, "skipped", f"it is {one.state}"))
-        elif one.unknown_write and not include_unknown_writes:
-            results.append(Result(one.id, "skipped", UNKNOWN_WRITE))
+        if reason := reason_to_skip(one, **included):
+            results.append(Result(one.id, "skipped", reason))
         else:
             due.append(one)
     due, stopped, untried = due[:limit], "", 0
     if dry_run or function is None:
         results += [Result(one.id, "would_resume", f"{one.rule}: {one.reason}") for one in due]
     else:
-        job = Redrive(store, function, unknown_writes=include_unknown_writes, **pace)
+        job = Redrive(store, function, **pace)
         bar: Any = click.progressbar(length=len(due), show_pos=True, file=sys.stderr, hidden=not sys.stderr.isatty())
         with bar, app_output:
             job.run(due, lambda result: bar.update(1))

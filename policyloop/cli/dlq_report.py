@@ -11,8 +11,8 @@ from string import Template
 
 import click
 
-from policyloop.cli.common import echo, printable
-from policyloop.cli.dlq_options import letters, private_file, when, with_filters, with_store
+from policyloop.cli.common import Problem, echo, echo_json, output_format, printable
+from policyloop.cli.dlq_options import letters, marks, private_file, when, with_filters
 from policyloop.dlq import Letter, Store, triage
 from policyloop.dlq.triage import Listing
 from policyloop.tooling.timeline import Entry, clip, facts, timeline
@@ -31,9 +31,11 @@ Cause = tuple[str, str]
 @with_filters("open")
 @click.option("-o", "--output", default="dead-letters.html", show_default=True, metavar="FILE")
 @click.option("--limit", type=click.IntRange(1), default=5000, show_default=True, help="Conversations to include.")
-@with_store
-def report(store: Store, chosen: triage.Filter, output: str, limit: int) -> None:
+@output_format()
+def report(store: Store, chosen: triage.Filter, output: str, limit: int, output_format: str) -> None:
     """Write an HTML page: letters over time, the top causes, and each conversation."""
+    if output == "-" and output_format == "json":
+        raise Problem("the page and the JSON cannot both go to standard output: give -o FILE")
     listings = triage.find(store, chosen)
     shown = listings[:limit]
     causes = Counter((one.rule, one.tool) for one in listings)
@@ -45,7 +47,7 @@ def report(store: Store, chosen: triage.Filter, output: str, limit: int) -> None
         file.write(
             Template(head).substitute(
                 script_hash=b64encode(sha256(script.encode()).digest()).decode(),
-                scope=f"{', '.join(chosen.state) or 'all states'} · written {when(time.time())} UTC",
+                scope=_safe(" · ".join([*_filters(chosen), f"written {when(time.time())} UTC"])),
                 total=f"{len(listings):,}",
                 cause_count=f"{len(causes):,}",
                 unknown=f"{sum(one.unknown_write for one in listings):,}",
@@ -58,7 +60,18 @@ def report(store: Store, chosen: triage.Filter, output: str, limit: int) -> None
         for one, letter in triage.read(store, shown):
             file.write(_letter(one, letter, colours, PAGE_CHARS // len(shown)))
         file.write(tail)
-    echo(f"Wrote {letters(len(shown))} to {output}.", err=output == "-")
+    if output_format == "json":
+        echo_json({"path": output, "letters": len(listings), "conversations": len(shown)})
+    else:
+        echo(f"Wrote {letters(len(shown))} to {output}.", err=output == "-")
+
+
+def _filters(chosen: triage.Filter) -> list[str]:
+    """So that whoever is sent the page knows what it leaves out."""
+    values = {name: " or ".join(getattr(chosen, name)) for name in ("state", "rule", "tool", "policy")}
+    values["context"] = ", ".join(map("=".join, chosen.context))
+    values |= {name: when(moment) for name in ("since", "until") if (moment := getattr(chosen, name))}
+    return [f"{name}: {value}" for name, value in values.items() if value]
 
 
 def _safe(text: str) -> str:
@@ -74,7 +87,8 @@ def _chart(listings: Sequence[Listing], colours: dict[Cause, int]) -> str:
     bars: dict[int, Counter[int]] = {slot: Counter() for slot in slots}
     for one in listings:
         bars[int(one.created_at // step)][colours.get((one.rule, one.tool), _CAUSES)] += 1
-    peak = max(bar.total() for bar in bars.values())
+    busiest = max(bars, key=lambda slot: bars[slot].total())
+    peak = bars[busiest].total()
     columns = "".join(
         f'<div title="{when(slot * step)}: {letters(bar.total())}">'
         + "".join(f'<i class="c{colour}" style="height:{n / peak:.2%}"></i>' for colour, n in sorted(bar.items()))
@@ -82,7 +96,8 @@ def _chart(listings: Sequence[Listing], colours: dict[Cause, int]) -> str:
         for slot, bar in bars.items()
     )
     return (
-        f'<p class="dim">Each bar spans {"one " * unit.isalpha()}{unit}; the tallest is {letters(peak)}.</p>'
+        f'<p class="dim">Each bar spans {"one " * unit.isalpha()}{unit}. '
+        f"The tallest has {letters(peak)}, from {when(busiest * step)}.</p>"
         f'<div class="chart" role="img" aria-label="Letters over time">{columns}</div>'
         f'<p class="axis dim"><span>{when(oldest)}</span><span>{when(newest)} UTC</span></p>'
     )
@@ -100,7 +115,8 @@ def _causes(causes: Counter[Cause], colours: dict[Cause, int]) -> str:
 
 def _letter(one: Listing, letter: Letter, colours: dict[Cause, int], room: int) -> str:
     tags = f'<span class="tag">{one.state}</span>' * (one.state != "open")
-    tags += '<span class="tag warn">unknown write</span>' * one.unknown_write
+    tags += "".join(f'<span class="tag warn">{mark}</span>' for mark in marks(one))
+    why = _safe(letter["diagnostic"] if one.tool and letter["diagnostic"] else one.reason)
     heading = {"id": one.id, **facts(letter), "note": one.note, "delivery": one.delivery_error}
     listed = "".join(f"<dt>{name}</dt><dd>{_safe(value)}</dd>" for name, value in heading.items() if value)
     story = "".join(
@@ -110,7 +126,7 @@ def _letter(one: Listing, letter: Letter, colours: dict[Cause, int], room: int) 
     return (
         f'<details id="{one.id}" data-cause="{_safe(f"{one.rule} {one.tool}")}"><summary>'
         f'<i class="c{colours.get((one.rule, one.tool), _CAUSES)}"></i><time>{when(one.created_at)}</time>'
-        f'<b>{_safe(one.rule)}</b><span>{_safe(one.tool)}</span>{tags}<span class="why">{_safe(one.reason)}</span>'
+        f'<b>{_safe(one.rule)}</b><span>{_safe(one.tool)}</span><span class="why">{tags}{why}</span>'
         f'</summary><dl>{listed}</dl><dl class="story">{story}</dl></details>\n'
     )
 

@@ -1,24 +1,27 @@
 """Takes stored letters to their targets, at least once each."""
 
-import atexit
 import concurrent.futures.thread  # noqa: F401 (boto3 needs it for the last round, when it can no longer be imported)
+import multiprocessing.util
 import os
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
+from functools import cache
+
+from loguru import logger
 
 from policyloop.dlq.database import Database
 from policyloop.dlq.errors import StoreError
-from policyloop.dlq.rows import SELECT_BODY, decode, escape
+from policyloop.dlq.rows import escape, load
 from policyloop.dlq.targets import connect
 from policyloop.dlq.urls import redact
 
 RESERVED = 60.0  # seconds for which other processes leave a letter to the one that is sending it
 POLL = 1.0
 MAX_BACKOFF = 30.0
-AT_EXIT = 3.0
+AT_EXIT = 5.0
 _READY = "deliver_to = ? AND lease_until <= NOW AND deliver_at <= NOW + ?"
 
 
@@ -34,9 +37,9 @@ def deliver(database: Database, url: str, *, everything: bool = False) -> Iterat
             if not (reserved := database.change(reserve, RESERVED, letter_id, *ready)):
                 continue
             try:
-                if body := database.read(SELECT_BODY, letter_id):
+                if letter := load(database.read, letter_id):
                     send = send or stack.enter_context(connect(url))
-                    send(decode(body))
+                    send(letter)
             except StoreError as error:  # to the back of the line, so that one bad letter blocks no other
                 database.change(update("deliver_at = NOW, delivery_error = ?"), escape(str(error)), letter_id)
                 raise
@@ -55,7 +58,7 @@ class Courier:
         self._changed = threading.Condition()
         self._asked = 0
         self._running = self._failing = self._closing = False
-        _couriers.add(self)
+        _couriers_of(os.getpid()).add(self)
 
     def wake(self) -> None:
         with self._changed:
@@ -68,12 +71,18 @@ class Courier:
                     threading.Thread(target=self._work, name="policyloop-courier", daemon=True).start()
                     self._running = True
 
-    def close(self, deadline: float) -> None:
-        """One last try, given up at the deadline."""
+    def hurry(self) -> bool:
+        """Ask for one last try. False if that was asked already, and no letter has come since."""
         with self._changed:
+            if self._closing:
+                return False
             self._asked += 1
             self._closing = True
             self._changed.notify_all()
+            return True
+
+    def join(self, deadline: float) -> None:
+        with self._changed:
             self._changed.wait_for(lambda: not self._running, deadline - time.monotonic())
 
     def _work(self) -> None:
@@ -87,7 +96,7 @@ class Courier:
                 more, self._failing = bool(self._database.read(owed, redact(self._url))), False
             except Exception as error:
                 if not self._failing:
-                    _warn(error)
+                    logger.warning("Dead letters wait in the store: {}", error)
                 more, self._failing, backoff = True, True, min(backoff * 2, MAX_BACKOFF)
             with self._changed:
                 if serving == self._asked and (self._closing or not more):
@@ -98,19 +107,17 @@ class Courier:
                     self._changed.wait(backoff if self._failing else POLL)
 
 
-def _warn(error: Exception) -> None:
-    from loguru import logger
-
-    logger.warning("Dead letters wait in the store: {}", error)
-
-
-_couriers: weakref.WeakSet[Courier] = weakref.WeakSet()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_couriers.clear)  # or a child would wait at exit for its parent's threads
-
-
-@atexit.register
-def _last_round() -> None:
+def last_round(couriers: Iterable[Courier]) -> None:
+    """Have all try at once, so that a target which hangs takes no time from the others."""
+    closing = [courier for courier in list(couriers) if courier.hurry()]
     deadline = time.monotonic() + AT_EXIT
-    for courier in list(_couriers):
-        courier.close(deadline)
+    for courier in closing:
+        courier.join(deadline)
+
+
+@cache
+def _couriers_of(process: int) -> weakref.WeakSet[Courier]:
+    """They get a last round at exit. Unlike atexit, this hook also runs in a worker of multiprocessing."""
+    couriers: weakref.WeakSet[Courier] = weakref.WeakSet()
+    multiprocessing.util.Finalize(None, last_round, [couriers], exitpriority=0)
+    return couriers

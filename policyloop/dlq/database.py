@@ -22,7 +22,8 @@ _SCHEMA = (
     """CREATE TABLE policyloop_letters (
         id TEXT PRIMARY KEY, first_id TEXT NOT NULL, created_at DOUBLE PRECISION NOT NULL, state TEXT NOT NULL,
         rule TEXT NOT NULL, tool TEXT NOT NULL, policy TEXT NOT NULL, reason TEXT NOT NULL, context TEXT NOT NULL,
-        unknown_write INTEGER NOT NULL, note TEXT NOT NULL DEFAULT '',
+        unknown_write INTEGER NOT NULL, sub_agent INTEGER NOT NULL, is_copy INTEGER NOT NULL,
+        note TEXT NOT NULL DEFAULT '',
         holder TEXT NOT NULL, lease_until DOUBLE PRECISION NOT NULL DEFAULT 0, lapsed INTEGER NOT NULL DEFAULT 0,
         deliver_to TEXT, deliver_at DOUBLE PRECISION NOT NULL DEFAULT 0, delivery_error TEXT NOT NULL DEFAULT '')""",
     "CREATE INDEX policyloop_by_time ON policyloop_letters (created_at)",
@@ -50,11 +51,12 @@ class Transaction:
 class Database:
     def __init__(self, url: str) -> None:
         self.driver = driver_for(url)
-        self.name = redact(url)
+        self.file = self.driver.path if isinstance(self.driver, SQLite) else None
+        self.name = str(self.file or redact(url))
         self._url = url
         self._idle: list[Any] = []
         self._slots = threading.Semaphore(self.driver.connections)
-        self._reached = isinstance(self.driver, SQLite)  # a server that never answered is a mistake, not a restart
+        self._reached = bool(self.file)  # a server that never answered is a mistake, not a restart
         weakref.finalize(self, _close, self._idle).atexit = False  # at exit, deliveries still need them
         _databases.add(self)
 
@@ -76,20 +78,22 @@ class Database:
         _close(self._idle)
 
     def _run(self, begin: str, work: Callable[[Transaction], T]) -> T:
-        deadline = time.monotonic() + PATIENCE
+        deadline = None
         while True:
             try:
                 return self._attempt(begin, work)
             except (StoreError, AlreadyResumed):
                 raise
             except Exception as error:
+                # A connection that a firewall dropped while it lay idle fails slowly, and so will the other idle ones.
+                deadline = deadline or time.monotonic() + PATIENCE
+                self.close()
                 if not (self._reached and self.driver.is_passing(error) and time.monotonic() < deadline):
                     raise StoreError(f"cannot use {self.name}: {describe(error, self._url)}") from None
             time.sleep(0.1)
 
     def _attempt(self, begin: str, work: Callable[[Transaction], T]) -> T:
-        slots = self._slots
-        if not slots.acquire(timeout=WAIT):
+        if not self._slots.acquire(timeout=WAIT):
             raise TimeoutError(f"no connection came free in {WAIT} s")
         connection = None
         try:
@@ -109,7 +113,7 @@ class Database:
             _close([connection] if connection else [])  # which rolls back
             raise
         finally:
-            slots.release()
+            self._slots.release()
 
     def _prepare(self, sql: Transaction) -> None:
         if not sql(self.driver.find_schema):
@@ -131,18 +135,28 @@ def _close(connections: list[Any]) -> None:
 
 
 _databases: weakref.WeakSet[Database] = weakref.WeakSet()
+_held_still: list[Database] = []
 
 
 def _before_fork() -> None:
-    """A connection must not be shared with a child, as under gunicorn or Celery."""
+    """A connection must not reach a child, as under gunicorn. One to SQLite would lock the file there for good."""
     for database in list(_databases):
+        if database.file and database._slots.acquire(timeout=WAIT):
+            _held_still.append(database)
         database.close()
 
 
+def _in_parent() -> None:
+    while _held_still:
+        _held_still.pop()._slots.release()
+
+
 def _in_child() -> None:
+    _held_still.clear()
     for database in list(_databases):
         database._slots = threading.Semaphore(database.driver.connections)
+        database._idle.clear()  # what another thread gave back at the last moment is the parent's
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_child=_in_child)
+    os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)

@@ -1,14 +1,14 @@
 """All that differs between SQLite and PostgreSQL."""
 
 import os
-import re
 import sqlite3
-from pathlib import Path
+import threading
 from typing import Any, Protocol
 
-from policyloop.dlq.urls import describe, kind_of
+from policyloop.dlq.urls import describe, kind_of, sqlite_file
 
 WAIT = 20  # seconds that a statement may take, locks included
+_creating = threading.Lock()
 
 
 class Driver(Protocol):
@@ -33,15 +33,13 @@ class SQLite:
     find_schema = "SELECT 1 FROM sqlite_master WHERE name = 'policyloop_format'"
 
     def __init__(self, url: str) -> None:
-        name = re.sub(r"^[^:]*:(///?)?", "", url)
-        if name in ("", ":memory:"):
-            raise ValueError("a SQLite URL must name a file: sqlite:///relative.db or sqlite:////absolute.db")
-        self.path = Path(name).expanduser().absolute()
+        self.path = sqlite_file(url)
 
     def connect(self) -> sqlite3.Connection:
         self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if not self.path.exists():  # closing a second descriptor of an open database would drop its locks
-            os.close(os.open(self.path, os.O_CREAT | os.O_WRONLY, 0o600))
+        with _creating:  # closing a second descriptor of a database that another thread has opened drops its locks
+            if not self.path.exists():
+                os.close(os.open(self.path, os.O_CREAT | os.O_WRONLY, 0o600))
         connection = sqlite3.connect(self.path, timeout=WAIT, isolation_level=None, check_same_thread=False)
         try:
             connection.executescript("PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL; PRAGMA secure_delete=ON")
@@ -75,7 +73,13 @@ class Postgres:
             given = psycopg.conninfo.conninfo_to_dict("postgresql:" + url.partition(":")[2])
         except psycopg.Error as error:
             raise ValueError(describe(error, url)) from None
-        self._options: dict[str, Any] = {"connect_timeout": 5, **given}
+        # A database in SQL_ASCII, as initdb makes it where there is no locale, would answer in bytes.
+        self._options: dict[str, Any] = {
+            "connect_timeout": 5,
+            "keepalives_idle": 60,
+            **given,
+            "client_encoding": "utf8",
+        }
 
     def connect(self) -> Any:
         import psycopg

@@ -10,7 +10,7 @@ from contextlib import suppress
 from policyloop.dlq.database import Database, Transaction
 from policyloop.dlq.errors import AlreadyResumed, LeaseLost, StoreError, WrongStore
 from policyloop.dlq.letter import PROCESS_DIED, Letter
-from policyloop.dlq.rows import SELECT_BODY, STATE, Record, decode, erase
+from policyloop.dlq.rows import STATE, Prepared, erase, load
 
 _WAITING = "state IN ('open', 'paused')"
 _RENEW = (
@@ -40,46 +40,46 @@ class Hold:
 
     def claim(self, letter: Letter) -> None:
         """Take a letter or a paused state for resuming, or raise AlreadyResumed."""
-        record = Record(letter)
-        source = redriven_from.get(record.id)
+        prepared = Prepared(letter)
+        source = redriven_from.get(prepared.id)
         if source and source.identity() != self._database.identity():
             raise WrongStore(f"the letters are in {source.name}, but the app's engine uses {self._database.name}")
 
         def take(sql: Transaction) -> None:
-            record.save(sql)
+            prepared.save(sql)
             if not sql(
                 "UPDATE policyloop_letters SET holder = ?, lease_until = NOW + ?"
                 f" WHERE id = ? AND {_WAITING} AND (lease_until <= NOW OR holder = ?) RETURNING id",
-                *(self._name, self.lease, record.id, self._name),
+                *(self._name, self.lease, prepared.id, self._name),
             ):
-                [(state,)] = sql(f"SELECT {STATE} FROM policyloop_letters WHERE id = ?", record.id)
-                raise AlreadyResumed(f"{record.id} {_WHY_NOT.get(state, 'was resumed already')}")
-            if letter["rule"] == PROCESS_DIED:  # a run that was taken for dead may have gone on since this copy
-                stored = decode(sql(SELECT_BODY, record.id))
-                if (stored["run"], len(stored["messages"])) != (letter["run"], len(letter["messages"])):
-                    raise AlreadyResumed(f"the store has a later checkpoint of {record.id}: resume that one")
+                [(state,)] = sql(f"SELECT {STATE} FROM policyloop_letters WHERE id = ?", prepared.id)
+                raise AlreadyResumed(f"{prepared.id} {_WHY_NOT.get(state, 'was resumed already')}")
+            # A run that was taken for dead may have gone on since this copy was made.
+            stored = load(sql, prepared.id) if letter["rule"] == PROCESS_DIED else None
+            if stored and (stored["run"], len(stored["messages"])) != (letter["run"], len(letter["messages"])):
+                raise AlreadyResumed(f"the store has a later checkpoint of {prepared.id}: resume that one")
 
         self._database.write(take)
-        self._claimed = record.id
+        self._claimed = prepared.id
         self._heart.add(self)
 
     def checkpoint(self, letter: Letter, target_url: str | None) -> None:
         """Save the run's state, to turn up as a letter if the lease lapses. Raises LeaseLost after a takeover."""
-        record = Record(letter, target_url, self._name)
+        prepared = Prepared(letter, target_url, self._name)
 
         def save(sql: Transaction) -> None:
             self._retire_claim(sql)
-            self._fence(sql, record.id)
-            record.save(sql, replace=True)
-            sql(_RENEW, self.lease, record.id, self._name)
+            self._fence(sql, prepared.id)
+            prepared.save(sql, replace=True)
+            sql(_RENEW, self.lease, prepared.id, self._name)
 
         is_first = self._checkpoint is None
-        self._checkpoint = record.id  # already, as a commit that seems to fail may have gone through
+        self._checkpoint = prepared.id  # already, as a commit that seems to fail may have gone through
         self._heart.add(self)
         self._database.write(save)
         self._claimed = None
         if is_first:
-            self._deliver(record.target_url)  # the living deliver the checkpoints of the dead
+            self._deliver(prepared.target_url)  # the living deliver the checkpoints of the dead
 
     def finish(self, letter: Letter | None, target_url: str | None = None) -> None:
         """Drop the checkpoint, mark the claimed letter as resumed and store the final letter, all or nothing."""
@@ -88,18 +88,18 @@ class Hold:
             self._retire_claim(sql)
             if self._checkpoint:
                 erase(sql, self._checkpoint, keep_id=self._fence(sql, self._checkpoint))
-            if record:
-                record.save(sql, replace=record.id == self._checkpoint)
+            if prepared:
+                prepared.save(sql, replace=prepared.id == self._checkpoint)
 
         try:
-            record = Record(letter, target_url, self._name) if letter else None
-            if record or self._claimed or self._checkpoint:
+            prepared = Prepared(letter, target_url, self._name) if letter else None
+            if prepared or self._claimed or self._checkpoint:
                 self._database.write(end)
         finally:
             self._heart.remove(self)
         self._claimed = self._checkpoint = None
-        if record:
-            self._deliver(record.target_url)
+        if prepared:
+            self._deliver(prepared.target_url)
 
     def release(self) -> None:
         """Give a claim back untouched. After a checkpoint, it is the checkpoint that turns up."""

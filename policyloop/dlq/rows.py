@@ -1,7 +1,7 @@
 """How a letter is laid out in the tables."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from policyloop.dlq.database import Row, Transaction
@@ -12,7 +12,6 @@ from policyloop.dlq.urls import redact
 MAX_BYTES = 256 * 2**20
 # A lease hides a letter, and nobody has to be alive for it to turn up again.
 STATE = "CASE WHEN lease_until > NOW THEN 'running' ELSE state END"
-SELECT_BODY = "SELECT body FROM policyloop_bodies WHERE id = ?"
 
 
 def escape(text: str) -> str:
@@ -41,17 +40,20 @@ def _context_lines(context: dict[str, Any], prefix: str = "") -> Iterator[str]:
             yield context_line(f"{prefix}{key}", value if isinstance(value, str) else encode(value))
 
 
-def decode(rows: list[Row]) -> Letter:
+def load(read: Callable[[str, str], list[Row]], letter_id: str) -> Letter | None:
+    rows = read("SELECT body FROM policyloop_bodies WHERE id = ?", escape(letter_id))
     try:
-        return check(json.loads(rows[0][0]))
+        return check(json.loads(rows[0][0])) if rows else None
     except ValueError as error:
-        raise StoreError(f"a stored letter cannot be read: {error}") from None
+        raise StoreError(f"{letter_id} cannot be read: {error}") from None
 
 
-class Record:
+class Prepared:
     """A letter made ready outside the transaction, so that locks are held briefly."""
 
-    def __init__(self, letter: Letter, target_url: str | None = None, holder: str = "") -> None:
+    def __init__(
+        self, letter: Letter, target_url: str | None = None, holder: str = "", *, is_copy: bool = False
+    ) -> None:
         try:
             self._body = encode(check(letter))
         except (TypeError, ValueError, RecursionError) as error:
@@ -72,6 +74,8 @@ class Record:
             "reason": escape(letter["reason"][:300]),
             "context": "".join(_context_lines(letter["context"])),
             "unknown_write": int(letter["unknown_write"]),
+            "sub_agent": int(bool(letter["run"].get("depth"))),
+            "is_copy": int(is_copy),
             "holder": holder,
             "deliver_to": self.target_url and redact(self.target_url),
             "deliver_at": 0.0,

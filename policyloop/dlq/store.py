@@ -1,22 +1,27 @@
 """The store: where letters, pauses and checkpoints are committed before anything else is done with them."""
 
 import os
+import re
 import threading
-import time
+from pathlib import Path
 
-from policyloop.dlq.courier import AT_EXIT, Courier
+from policyloop.dlq.courier import Courier, last_round
 from policyloop.dlq.database import Database
 from policyloop.dlq.errors import NoSuchLetter, StoreError
 from policyloop.dlq.hold import Heart, Hold
 from policyloop.dlq.letter import Letter
-from policyloop.dlq.rows import SELECT_BODY, Record, decode, escape
+from policyloop.dlq.rows import Prepared, load
+
+_FILE = re.compile(r"[^:@=]+\.(db|sqlite3?)", re.IGNORECASE)
 
 
 class Store:
     """SQLite or PostgreSQL, shared by any number of threads and processes. Nothing is opened until it is used."""
 
-    def __init__(self, url: str | None = None) -> None:
-        self._url = (url or os.environ.get("POLICYLOOP_STORE", "")).strip()
+    def __init__(self, url: str | os.PathLike[str] | None = None) -> None:
+        self._url = os.fspath(url or os.environ.get("POLICYLOOP_STORE", "")).strip()
+        if isinstance(url, os.PathLike) or _FILE.fullmatch(self._url):
+            self._url = f"sqlite:{self._url}"
         self._folder = os.environ.get("POLICYLOOP_STATE_DIR", "").strip()
         self.explicit = bool(self._url)
         self._lock = threading.RLock()
@@ -39,13 +44,13 @@ class Store:
 
     def put(self, letter: Letter, target_url: str | None = None) -> None:
         """Commit the letter, then deliver it in the background. `target_url` has its `${VARIABLES}` unexpanded."""
-        record = Record(letter, target_url)
-        self.database.write(record.save)
-        self.deliver_to(record.target_url)
+        prepared = Prepared(letter, target_url)
+        self.database.write(prepared.save)
+        self.deliver_to(prepared.target_url)
 
     def get(self, letter_id: str) -> Letter:
-        if rows := self.database.read(SELECT_BODY, escape(letter_id)):
-            return decode(rows)
+        if letter := load(self.database.read, letter_id):
+            return letter
         raise NoSuchLetter(f"there is no letter {letter_id!r} in {self.database.name}")
 
     def hold(self, lease: float) -> Hold:
@@ -64,9 +69,7 @@ class Store:
     def close(self) -> None:
         """Give deliveries a brief last try and close the connections. Using the store again reopens it."""
         if self._database:
-            deadline = time.monotonic() + AT_EXIT
-            for courier in list(self._threads()[1].values()):
-                courier.close(deadline)
+            last_round(self._threads()[1].values())
             self._database.close()
 
     def _threads(self) -> tuple[Heart, dict[str, Courier]]:
@@ -76,4 +79,4 @@ class Store:
     def _default_url(self) -> str:
         from platformdirs import user_state_dir
 
-        return f"sqlite:///{self._folder or user_state_dir('policyloop', appauthor=False)}/letters.db"
+        return f"sqlite:{Path(self._folder or user_state_dir('policyloop', appauthor=False), 'letters.db')}"

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from policyloop.dlq.database import Row, Transaction
 from policyloop.dlq.errors import NoSuchLetter
@@ -15,6 +15,7 @@ from policyloop.dlq.store import Store
 
 STATES = ("open", "paused", "running", "resumed", "resolved")
 GROUPS = ("rule", "tool", "policy", "state", "reason")
+_SHORTEST_PREFIX = 4
 _PURGE_BATCH = 100  # so that running engines get their turn
 
 
@@ -64,6 +65,8 @@ class Listing(NamedTuple):
     deliver_to: str | None
     delivery_error: str
     unknown_write: bool
+    sub_agent: bool
+    is_copy: bool  # delivered here from another store
     context: dict[str, str]
 
 
@@ -72,8 +75,29 @@ def _column(name: str) -> str:
 
 
 def _listing(row: Row) -> Listing:
-    fields: list[Any] = [*row[:4], *map(unescape, row[4:9]), row[9], unescape(row[10]), bool(row[11])]
-    return Listing._make([*fields, context_of(row[12])])
+    values = dict(zip(Listing._fields, row, strict=True))
+    for name in ("rule", "tool", "policy", "reason", "note", "delivery_error"):
+        values[name] = unescape(values[name])
+    for name in ("unknown_write", "sub_agent", "is_copy"):
+        values[name] = bool(values[name])
+    values["context"] = context_of(values["context"])
+    return Listing(**values)
+
+
+def full_id(store: Store, typed: str) -> str:
+    """The id that is `typed`, or else the only one that begins so; its `dl_` may be left out."""
+    typed = typed.strip()
+    if find(store, Filter(id=[typed])):
+        return typed
+    digits = typed.lower().removeprefix("dl_")
+    select = "SELECT id FROM policyloop_letters WHERE substr(id, 1, ?) = ? AND state <> 'purged' LIMIT 3"
+    prefix = escape(f"dl_{digits}")
+    ids = [row[0] for row in store.database.read(select, len(prefix), prefix)]
+    if not ids or len(digits) < _SHORTEST_PREFIX:
+        raise NoSuchLetter(f"there is no letter {typed!r} in {store.database.name}")
+    if len(ids) > 1:
+        raise NoSuchLetter(f"{typed!r} begins several ids, among them {' and '.join(ids)}")
+    return str(ids[0])
 
 
 def find(store: Store, chosen: Filter, limit: int | None = None) -> list[Listing]:

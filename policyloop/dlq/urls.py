@@ -3,6 +3,7 @@
 import os
 import re
 from importlib.util import find_spec
+from pathlib import Path
 from urllib.parse import unquote
 
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
@@ -39,9 +40,24 @@ def kind_of(url: str) -> str:
     kind = _KINDS[scheme[1]]
     if kind in _LIBRARIES and find_spec(_LIBRARIES[kind]) is None:
         raise ValueError(f"a {scheme[0]} URL needs {_LIBRARIES[kind]}: pip install 'policyloop[{kind}]'")
+    if kind != "sqlite" and not url.startswith("//", scheme.end()):  # or its password would not be found, and hidden
+        raise ValueError(f"the URL must begin with {scheme[0]}//")
     if kind != "sqlite" and any(re.search("[@/?#]", match[2]) for match in _PASSWORDS[0].finditer(url)):
         raise ValueError("the URL's password has one of @ / ? # in it: percent-encode it")
     return kind
+
+
+def sqlite_file(url: str) -> Path:
+    """Three slashes begin a relative path, as in SQLAlchemy, unless its first folder is found only at the root."""
+    name = url.partition(":")[2]
+    path = Path(re.sub("^///?", "", name))
+    if str(path) in (".", ":memory:") or re.search(r"\?\w+=", name):
+        raise ValueError("a SQLite URL must name a file, with no options: sqlite:relative.db or sqlite:/absolute.db")
+    if name.startswith("///") and len(path.parts) > 1:
+        top = Path(path.parts[0])
+        if ("/" / top).is_dir() and not top.is_dir():
+            path = "/" / path
+    return path.expanduser().absolute()
 
 
 def redact(url: str) -> str:

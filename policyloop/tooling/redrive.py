@@ -2,19 +2,20 @@
 
 import asyncio
 import inspect
+import os
 import threading
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple
 
+from policyloop.core.scrub import Scrubber, secret_values
 from policyloop.dlq import AlreadyResumed, LeaseLost, Letter, NoSuchLetter, Store, StoreError
 from policyloop.dlq.errors import WrongStore
 from policyloop.dlq.hold import redriven_from
 from policyloop.dlq.triage import Filter, Listing, find
 
 FAILURES = ("tripped", "summarized", "truncated", "over_budget", "error")
-UNKNOWN_WRITE = "a write may have taken effect: check it, then use --include-unknown-writes"
 _CONTRACT = "the function must return the outcome of engine.resume(client, letter, tools=...)"
 
 
@@ -23,6 +24,18 @@ class Result(NamedTuple):
     result: str  # an outcome's status, or: skipped, taken, over_budget, error
     detail: str = ""
     next_id: str | None = None
+
+
+def reason_to_skip(one: Listing, *, unknown_writes: bool, sub_agents: bool, copies: bool) -> str | None:
+    if one.state != "open":
+        return f"it is {one.state}"
+    if one.unknown_write and not unknown_writes:
+        return "a write may have taken effect: check it, then use --include-unknown-writes"
+    if one.sub_agent and not sub_agents:
+        return "it is a sub-agent's, and its parent may have done the work: check that, then use --include-sub-agents"
+    if one.is_copy and not copies:
+        return "it is a copy, and may be resumed in its own store: redrive there or, if that is gone, --include-copies"
+    return None
 
 
 class Redrive:
@@ -35,7 +48,6 @@ class Redrive:
         *,
         concurrency: int = 4,
         rate: float | None = None,
-        unknown_writes: bool = False,
         give_up_after: int = 0,
     ) -> None:
         self.results: list[Result] = []
@@ -44,7 +56,6 @@ class Redrive:
         self._app = app
         self._concurrency = concurrency
         self._interval = 1 / rate if rate else 0.0
-        self._unknown_writes = unknown_writes
         self._give_up_after = give_up_after
         self._failures = 0
         self._next_start = 0.0
@@ -87,26 +98,29 @@ class Redrive:
 
     def _next(self, waiting: deque[Listing]) -> Result | None:
         try:
-            letter_id = waiting.popleft().id
+            listed = waiting.popleft()
         except IndexError:
             return None
+        letter_id = listed.id
         try:
-            return None if self._stop.is_set() else self._redrive(letter_id)
+            return None if self._stop.is_set() else self._redrive(listed)
         except (AlreadyResumed, LeaseLost, NoSuchLetter) as error:
             return Result(letter_id, "taken", str(error))
         except (Exception, SystemExit) as error:
             if isinstance(error, WrongStore):
                 self.stop(f"{error}: give both the same store")
-            return Result(letter_id, "error", f"{type(error).__name__}: {error}")
+            scrubber = Scrubber(secret_values(os.environ))
+            return Result(letter_id, "error", scrubber.text(f"{type(error).__name__}: {error}"))
         finally:
             redriven_from.pop(letter_id, None)
 
-    def _redrive(self, letter_id: str) -> Result | None:
+    def _redrive(self, listed: Listing) -> Result | None:
+        letter_id = listed.id
         if not self._is_open(letter_id):
             return Result(letter_id, "taken", "it is no longer open")
         letter = self._store.get(letter_id)
-        if letter["unknown_write"] and not self._unknown_writes:
-            return Result(letter_id, "skipped", UNKNOWN_WRITE)
+        if letter["created_at"] != listed.created_at:  # and so it may have an unknown write by now
+            return Result(letter_id, "taken", "its run has gone on since it was listed")
         if not self._wait_for_turn():
             return None
         redriven_from[letter_id] = self._store.database

@@ -35,9 +35,9 @@ def timeline(letter: Letter) -> list[Entry]:
         role = str(message.get("role"))
         if role == "assistant" and index >= letter["first_message"]:
             place(turn, before=False)
+            entries.append(Entry("turn", f"turn {turn + 1}"))
+            place(turn, before=True)  # a request is retried before its turn is counted
             turn += 1
-            entries.append(Entry("turn", f"turn {turn}"))
-            place(turn, before=True)
         for block in _blocks(message.get("content")):
             call_id = block.get("tool_use_id", "") if turn else ""
             place(call_id, before=True)
@@ -53,12 +53,13 @@ def facts(letter: Letter) -> dict[str, str]:
     """The letter's heading, without the facts that are empty."""
     run, policy = letter["run"], letter["policy"]
     spent = [f"{key.replace('_', ' ')}: {run[key]}" for key in ("tool_calls", "total_tokens") if key in run]
+    doubted = "".join(f"\n{write['tool']} {_json(write['input'])}" for write in run.get("unknown_writes", ()))
     found = {
         "rule": letter["rule"],
         "reason": letter["reason"],
         "tool": letter["tool"],
         "last error": letter["diagnostic"],
-        "warning": "a write may have taken effect; its outcome is unknown" if letter["unknown_write"] else "",
+        "warning": f"a write may have taken effect; its outcome is unknown{doubted}" if letter["unknown_write"] else "",
         "policy": f"{policy.get('name', '')} {str(policy.get('revision', ''))[:12]}",
         "model": str(letter["request"].get("model", "")),
         "context": _json(letter["context"]) if letter["context"] else "",

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from policyloop.dlq import PROCESS_DIED, Store
-from policyloop.dlq.rows import Record
+from policyloop.dlq.rows import Prepared
 from tests.dlq.letters import make_letter
 from tests.support.postgres import Postgres
 
@@ -35,7 +35,7 @@ def fill(store, size):
             fields = {"rule": f"rule-{n % 7}", "tool": f"tool-{n % 5}", "context": {"tenant": f"tenant-{n % 1000}"}}
             if n < REPORTED:
                 fields |= {"policy": {"name": "long"}, "messages": long}
-            Record(make_letter(created_at=time.time() - (size - n) * 3, **fields)).save(sql)
+            Prepared(make_letter(created_at=time.time() - (size - n) * 3, **fields)).save(sql)
 
     for start in range(0, size, 1000):
         store.database.write(partial(save, numbers=range(start, min(start + 1000, size))))

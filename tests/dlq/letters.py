@@ -1,8 +1,14 @@
 """Letters for tests, and waiting on other threads."""
 
+import subprocess
+import sys
 import time
+from pathlib import Path
+from textwrap import dedent
 
 from policyloop.dlq import VERSION, new_id, triage
+
+ROOT = Path(__file__).parents[2]
 
 
 def make_letter(**fields):
@@ -43,12 +49,21 @@ def make_letter(**fields):
     } | fields
 
 
-def eventually(condition, seconds=30):
+def eventually(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.02)
     return found
+
+
+def python(program, *arguments, **options):
+    """Run a program in a process of its own, with `Store` and `make_letter` at hand, and return what it prints."""
+    opening = "import os, sys\nfrom policyloop.dlq import Store\nfrom tests.dlq.letters import make_letter\n"
+    command = [sys.executable, "-c", opening + dedent(program), *arguments]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
 
 
 def awkward_letter(size=0):

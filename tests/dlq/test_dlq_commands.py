@@ -1,15 +1,19 @@
 import json
+import os
 import re
 import shutil
 import stat
 import subprocess
+import sys
 import time
 
 import pytest
 
 from policyloop.cli import dlq_report
+from policyloop.testing import api_error, call
 from policyloop.tooling.timeline import timeline
 from tests.dlq.letters import awkward_letter, make_letter, states
+from tests.support.runs import Driver, Shop, rule
 
 MARKUP = "<img src=x onerror=\"document.title='ran'\"></dd></details><script>document.title='ran'</script> $letters"
 ESCAPES = "\x1b[2J\x1b]0;title\x07\x9b31m\r\u202e[red]\ud800"
@@ -60,6 +64,9 @@ def test_list_groups(filled, dlq):
         ("list --group-by body", 2, "cannot group by 'body'"),
         ("list --store sqlite:///{folder}/typo.db", 2, "there is no store at"),
         ("list --store mysql://127.0.0.1", 2, "unknown URL scheme"),
+        ("list --store=", 2, "--store is empty"),
+        ("purge --older-than 6M", 2, "minutes or months"),
+        ("report -o - --output-format json", 2, "give -o FILE"),
         ("show nothing", 1, "there is no letter 'nothing'"),
         ("resolve", 2, "say which letters"),
         ("purge", 2, "--older-than"),
@@ -75,7 +82,66 @@ def test_wrong_usage_names_its_cause(dlq, tmp_path, arguments, code, cause):
     assert cause in dlq(*arguments.format(folder=tmp_path).split(), code=code).output
 
 
+def test_an_id_may_be_cut_short(store, dlq):
+    for letter_id in ("dl_abcd12", "dl_abcd34", "dl_ef0123", "dl_ef01"):
+        store.put(make_letter(id=letter_id))
+    for typed, found in {"dl_abcd1": "dl_abcd12", " ABCD3\n": "dl_abcd34", "dl_ef01": "dl_ef01"}.items():
+        assert dlq.json("show", typed)["id"] == found
+    assert "several ids" in dlq("resolve", "abcd", code=1).output
+    assert dlq.json("resolve", "ef012") == {"resolved": ["dl_ef0123"]}
+    assert [one["id"] for one in dlq.json("redrive", "--dry-run", "abcd1")["letters"]] == ["dl_abcd12"]
+
+
+@pytest.mark.parametrize("typed", ["", "dl_", "a", "%%%%", "\x00\ud800aa"])
+def test_next_to_no_id_is_not_the_only_letters(local, dlq, typed):
+    local.put(make_letter(id="dl_abcd12"))
+    assert "there is no letter" in dlq("resolve", typed, code=1).output
+
+
+def test_a_letter_of_a_later_release_is_named(local, dlq):
+    local.put(make_letter(id="later"))
+    local.database.change("UPDATE policyloop_bodies SET body = ?", '{"version": 2}')
+    assert "later cannot be read: the letter has format 2" in dlq("export", code=2).output
+
+
+@pytest.mark.parametrize("arguments", ["list", "show one", "export", "report -o -"])
+def test_a_closed_pipe_is_no_traceback(local, arguments):
+    local.put(make_letter(id="one"))
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "policyloop", "dlq", *arguments.split()]
+    with os.fdopen(writer) as closed:
+        assert subprocess.run(command, stdout=closed, stderr=subprocess.PIPE, timeout=300).stderr == b""
+
+
+def test_the_report_says_what_it_leaves_out(filled, dlq, tmp_path):
+    page = tmp_path / "page.html"
+    done = dlq.json("report", "-o", page, "--tool", "lookup", "--tool", "<mail>", "--limit", 1)
+    assert done == {"path": str(page), "letters": 2, "conversations": 1}
+    assert "state: open · tool: lookup or &lt;mail&gt; · written" in page.read_text(encoding="utf-8")
+
+
+def test_a_real_run_is_told_in_order(dlq):
+    policy = "[hints]\ncheck = 'Check the amount.'\n" + rule("tool_error", "feedback", "run.turn == 1", hint="check")
+    script = [
+        api_error(529),
+        call("lookup", {"key": "a"}),
+        api_error(529),
+        call("charge", {"amount": 5}),
+        api_error(400),
+    ]
+    outcome = Driver()(script, Shop(KeyError("a"), TimeoutError()).tools, policy)
+    turns = [[f"turn {number}", "retry", "call", "error", "feedback"] for number in (1, 2)]
+    assert [entry.label for entry in timeline(outcome.state)] == ["user", *turns[0], *turns[1], "trip"]
+    for output in (dlq("show", outcome.dead_letter_id).output, dlq("report", "-o", "-").output):
+        assert "hint: Check the amount." in output
+        assert re.search(r"its outcome is unknown[\s|]+charge ", output)
+
+
 def test_an_empty_store_is_no_error(dlq):
+    assert dlq.json("export") == []
+    assert dlq.json("flush") == {"delivered": 0, "waiting": 0, "errors": []}
+    assert dlq.json("redrive", "--dry-run")["letters"] == dlq.json("resolve", "--all")["resolved"] == []
     assert dlq.json("list") == []
     assert "No open letters" in dlq("list").output
     assert "No letters match" in dlq("report", "-o", "-").output
@@ -87,6 +153,9 @@ def test_export_and_show_give_the_letter_exactly(local, dlq, tmp_path):
     dlq("export", "-o", path)
     assert json.loads(path.read_text()) == json.loads(dlq("export").stdout) == dlq.json("show", letter["id"]) == letter
     assert stat.S_IMODE(path.stat().st_mode) == 0o600
+    later = make_letter()
+    local.put(later)
+    assert dlq.json("export") == [letter, later]
 
 
 def test_resolve_leaves_a_running_letter(filled, dlq):

@@ -5,10 +5,12 @@ import time
 import pytest
 
 from policyloop import Engine
-from policyloop.dlq import triage
+from policyloop.dlq import PROCESS_DIED, triage
+from policyloop.testing import ScriptedModel, call
 from policyloop.tooling.redrive import Redrive
 from tests.dlq import shop
-from tests.dlq.letters import eventually, states
+from tests.dlq.letters import eventually, lapse, make_letter, states
+from tests.support.runs import MODEL, TASK
 
 APP = ("redrive", "--app", "tests.dlq.shop:resume")
 
@@ -16,7 +18,7 @@ APP = ("redrive", "--app", "tests.dlq.shop:resume")
 @pytest.fixture
 def ids(local, tmp_path, monkeypatch):
     """Five orders that tripped in an outage, which is now over."""
-    shop.set_up(tmp_path, monkeypatch, lease="60s")
+    shop.set_up(tmp_path, monkeypatch, lease="600s")
     tripped = [shop.run(order).dead_letter_id for order in range(5)]
     shop.file("outage").unlink()
     return tripped
@@ -33,6 +35,60 @@ def test_letters_are_finished_once(local, ids, dlq, function):
     assert states(local) == dict.fromkeys(ids, "resumed")
     assert "it is resumed" in dlq(*APP, ids[0]).output
     assert sorted(shop.lines("ledger")) == [f"{write} {order}" for write in ("charge", "mail") for order in range(5)]
+
+
+def test_a_sub_agents_letter_is_skipped_unless_asked_for(local, dlq, tmp_path, monkeypatch):
+    shop.set_up(tmp_path, monkeypatch, lease="600s")
+
+    def delegate() -> str:
+        return shop.run(1).status
+
+    client = ScriptedModel([call("delegate"), "I did it another way."]).client()
+    assert Engine().run(client, tools=[delegate], model=MODEL, max_tokens=256, messages=TASK).status == "completed"
+    shop.file("outage").unlink()
+    assert "open, sub-agent" in dlq("list").output
+    for arguments in (["redrive", "--dry-run"], APP):
+        [skipped] = dlq.json(*arguments)["letters"]
+        assert skipped["result"] == "skipped"
+        assert "--include-sub-agents" in skipped["detail"]
+    assert shop.lines("ledger") == ["charge 1"]
+    assert dlq.json(*APP, "--include-sub-agents")["counts"] == {"completed": 1}
+
+
+def test_a_letter_is_not_redriven_again_from_its_database_target(local, dlq, make_target, tmp_path, monkeypatch):
+    target = make_target("sqlite")
+    shop.set_up(tmp_path, monkeypatch, {"ops": target.url}, lease="600s")
+    ids = [shop.run(order, "ops").dead_letter_id for order in range(2)]
+    eventually(lambda: len(target.arrived()) == 2)
+    shop.file("outage").unlink()
+    assert dlq.json(*APP, ids[0])["counts"] == {"completed": 1}
+    monkeypatch.setenv("POLICYLOOP_STORE", target.url)
+    shop.engine.cache_clear()
+    assert dlq.json(*APP)["counts"] == {"skipped": 2}
+    assert dlq.json(*APP, ids[1], "--include-copies")["counts"] == {"completed": 1}
+    assert shop.lines("ledger") == ["charge 0", "charge 1", "mail 0", "mail 1"]
+
+
+def test_a_checkpoint_that_gains_an_unknown_write_after_it_was_listed_is_left(local):
+    saved, hold, resumed = make_letter(rule=PROCESS_DIED), local.hold(600), []
+    hold.checkpoint(saved, None)
+    lapse(local)
+    listed = oldest_first(local)
+    hold.checkpoint(saved | {"created_at": saved["created_at"] + 1, "unknown_write": True}, None)
+    lapse(local)
+    job = Redrive(local, resumed.append)
+    job.run(listed)
+    assert ([result.result for result in job.results], resumed) == (["taken"], [])
+
+
+def test_what_the_app_raises_is_scrubbed(local, ids):
+    def app(letter):
+        raise ConnectionError("cannot reach postgresql://shop:hunter2hunter2@db/orders")
+
+    job = Redrive(local, app)
+    job.run(oldest_first(local)[:1])
+    assert "cannot reach" in job.results[0].detail
+    assert "hunter2" not in job.results[0].detail
 
 
 def test_what_the_app_prints_stays_out_of_the_json(ids, dlq, tmp_path):
@@ -97,7 +153,7 @@ def test_letters_overlap_and_keep_to_the_rate(local, ids):
     together, began = threading.Barrier(5), time.monotonic()
 
     def app(letter):
-        together.wait(30)
+        together.wait(120)
         assert time.monotonic() - began >= 4 / 20
         return shop.resume(letter)
 

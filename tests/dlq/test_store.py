@@ -2,15 +2,14 @@ import json
 import os
 import signal
 import stat
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from pathlib import Path
 
 import pytest
 
 from policyloop.dlq import PROCESS_DIED, AlreadyResumed, LeaseLost, Store, StoreError, check, database, drivers, triage
-from tests.dlq.letters import awkward_letter, eventually, lapse, make_letter, states
+from tests.dlq.letters import awkward_letter, eventually, lapse, make_letter, python, states
 from tests.support.postgres import free_port
 
 
@@ -39,7 +38,8 @@ def test_the_default_store_is_made_on_first_use_for_its_owner(local, tmp_path):
     assert not local.explicit
     assert not folder.exists()
     local.put(make_letter(), None)
-    assert {stat.S_IMODE(path.stat().st_mode) for path in folder.iterdir()} == {0o600}
+    modes = {path.name: stat.S_IMODE(path.stat().st_mode) for path in folder.iterdir()}
+    assert modes == dict.fromkeys(["letters.db", "letters.db-wal", "letters.db-shm"], 0o600)
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700
 
 
@@ -51,22 +51,90 @@ def test_many_first_users_make_the_tables_once(store_url):
 
     with ThreadPoolExecutor(12) as pool:
         assert len(set(pool.map(put, range(12)))) == 1
-    assert len(states(Store(store_url))) == 12
+    with closing(Store(store_url)) as store:
+        assert len(states(store)) == 12
+
+
+def test_many_processes_make_one_store_at_once(store_url):
+    program = """
+        import multiprocessing
+        context = multiprocessing.get_context("fork")
+        together = context.Barrier(12)
+        def put():
+            together.wait()
+            Store(sys.argv[1]).put(make_letter())
+        children = [context.Process(target=put) for _ in range(12)]
+        for step in (context.Process.start, context.Process.join):
+            for child in children:
+                step(child)"""
+    python(program, store_url)
+    with closing(Store(store_url)) as store:
+        assert len(states(store)) == 12
 
 
 def test_a_forked_child_has_its_own_connections(store):
-    program = """if True:
-        import os
-        from policyloop.dlq import Store
-        from tests.dlq.letters import make_letter
+    python("""
         store = Store()
         store.check()
         child = os.fork()
         for _ in range(30):
             store.put(make_letter(), None)
-        os._exit(child and os.waitstatus_to_exitcode(os.wait()[1]))"""
-    subprocess.run([sys.executable, "-c", program], check=True, timeout=60)
+        os._exit(child and os.waitstatus_to_exitcode(os.wait()[1]))""")
     assert len(states(store)) == 60
+
+
+def test_a_fork_in_the_middle_of_another_threads_transaction_locks_nobody_out(store):
+    python("""
+        import threading, time
+        store, begun = Store(), threading.Event()
+        threading.Thread(target=store.database.write, args=[lambda sql: begun.set() or time.sleep(0.3)]).start()
+        begun.wait()
+        child = os.fork()
+        store.put(make_letter(), None)
+        os._exit(child and os.waitstatus_to_exitcode(os.wait()[1]))""")
+    assert len(states(store)) == 2
+
+
+@pytest.mark.parametrize(
+    ("typed", "file"),
+    [
+        ("sqlite:///{folder}/a/x.db", "a/x.db"),
+        ("sqlite://{folder}/a/x.db", "a/x.db"),
+        ("sqlite:{folder}/a/x.db", "a/x.db"),
+        (" SQLite+aiosqlite:///{folder}/X y.db\n", "X y.db"),
+        ("sqlite:x.db", "here/x.db"),
+        ("sqlite://x.db", "here/x.db"),
+        ("sqlite:///x.db", "here/x.db"),
+        ("sqlite:///new-folder/x.db", "here/new-folder/x.db"),
+        ("sqlite:///usr/x.db", "here/usr/x.db"),
+        ("sqlite:///~/x.db", "x.db"),
+        ("{folder}/x.sqlite3", "x.sqlite3"),
+        ("x.DB", "here/x.DB"),
+        (Path("letters"), "here/letters"),
+    ],
+)
+def test_a_sqlite_url_leads_where_it_was_meant_to(tmp_path, monkeypatch, typed, file):
+    (tmp_path / "here" / "usr").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / "here")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    url = typed if isinstance(typed, Path) else typed.format(folder=tmp_path)
+    assert Store(url).database.file == tmp_path / file
+
+
+@pytest.mark.parametrize("scheme", ["postgres", "postgresql+psycopg", "PostgreSQL"])
+def test_a_postgresql_url_in_any_spelling(postgres, scheme):
+    url, letter = postgres.new_database(), make_letter()
+    with closing(Store(url.replace("postgresql", scheme, 1))) as typed, closing(Store(url)) as plain:
+        typed.put(letter)
+        assert plain.get(letter["id"]) == letter
+
+
+@pytest.mark.parametrize("encoding", ["SQL_ASCII", "LATIN1"])
+def test_a_database_in_another_encoding(postgres, encoding):
+    with closing(Store(postgres.new_database(encoding))) as store:
+        letter = awkward_letter()
+        store.put(letter)
+        assert (states(store), store.get(letter["id"])) == ({letter["id"]: "open"}, letter)
 
 
 def test_a_newer_store_is_refused(store):
@@ -81,6 +149,10 @@ def test_a_newer_store_is_refused(store):
         ("postgresql://ops:hunter2@127.0.0.1:{port}/db", "refused"),
         ("postgresql://127.0.0.1:{port}/db?password=hunter2", "refused"),
         ("postgresql://ops:hunter2%zz@127.0.0.1:{port}/db", "percent"),
+        ("postgresql:/ops:hunter2@127.0.0.1:{port}/db", "must begin with postgresql://"),
+        ("postgres:ops:hunter2@127.0.0.1:{port}/db", "must begin with postgres://"),
+        ("host=127.0.0.1 password=hunter2 dbname=x.db", "no scheme"),
+        ("sqlite:///{folder}/x.db?timeout=5", "no options"),
         ("amqp://ops:hunter2@127.0.0.1:{port}/", "only be a target"),
         ("sqlite:///{folder}/notes.txt", "not a database"),
         ("sqlite:///{folder}/notes.txt/x.db", "exists"),
@@ -101,6 +173,19 @@ def test_the_store_outlives_a_server_restart(postgres):
         postgres.restart()
         hold.finish(letter, None)
         assert states(store) == {letter["id"]: "open"}
+
+
+def test_an_idle_connection_that_went_silent_is_replaced(postgres, monkeypatch):
+    with closing(Store(postgres.new_database())) as store:
+        [(backend,)] = store.database.read("SELECT pg_backend_pid()")
+        monkeypatch.setattr(drivers, "WAIT", 2)
+        monkeypatch.setattr(database, "PATIENCE", 2.5)  # less than it takes to give up on the connection
+        os.kill(backend, signal.SIGSTOP)
+        try:
+            store.put(make_letter(), None)
+        finally:
+            os.kill(backend, signal.SIGCONT)
+        assert len(states(store)) == 1
 
 
 def test_a_frozen_server_is_given_up_on(postgres, monkeypatch):

@@ -2,18 +2,25 @@
 
 import json
 import socket
-import subprocess
-import sys
+import ssl
 
 import pytest
 
 from policyloop.dlq import PROCESS_DIED, StoreError, check, check_target, courier, deliver_now, targets, triage, urls
-from tests.dlq.letters import awkward_letter, eventually, lapse, make_letter
+from policyloop.dlq.targets.rabbitmq import Target as RabbitMQTarget
+from tests.dlq.letters import awkward_letter, eventually, lapse, make_letter, python
 from tests.support.postgres import free_port
 
 
+@pytest.fixture(autouse=True)
+def patience(monkeypatch):
+    """What is tested is what arrives, and a busy machine is slow."""
+    monkeypatch.setattr(targets, "LAST_RESORT", 120)
+    monkeypatch.setattr(courier, "MAX_BACKOFF", 1)
+
+
 def delivered(store):
-    eventually(lambda: not triage.undelivered(store), seconds=90)
+    eventually(lambda: not triage.undelivered(store))
 
 
 def test_a_letter_arrives_exactly_and_under_its_id(local, target):
@@ -59,14 +66,15 @@ def test_a_target_that_is_down_gets_its_letters_later(local, target, dlq):
 
 def test_a_run_that_ends_while_its_lapsed_checkpoint_is_sent_still_arrives(local, target, monkeypatch):
     saved, hold = make_letter(rule=PROCESS_DIED), local.hold(600)
-    final, decode = make_letter(id=saved["id"], created_at=saved["created_at"] + 1), courier.decode
+    final, load = make_letter(id=saved["id"], created_at=saved["created_at"] + 1), courier.load
 
-    def finish_meanwhile(rows):
-        monkeypatch.setattr(courier, "decode", decode)
+    def finish_meanwhile(*arguments):
+        monkeypatch.setattr(courier, "load", load)
+        read = load(*arguments)
         hold.finish(final, target.url)
-        return decode(rows)
+        return read
 
-    monkeypatch.setattr(courier, "decode", finish_meanwhile)
+    monkeypatch.setattr(courier, "load", finish_meanwhile)
     hold.checkpoint(saved, target.url)
     lapse(local)
     eventually(lambda: target.arrived() == {final["id"]: final})
@@ -86,10 +94,42 @@ def test_the_last_resort_never_refers_to_a_store_that_lacks_the_letter(make_targ
     assert not target.arrived()
 
 
-def test_a_process_delivers_before_it_exits(target):
-    program = "import sys; from policyloop.dlq import Store; from tests.dlq.letters import make_letter\n"
-    subprocess.run([sys.executable, "-c", program + "Store().put(make_letter(), sys.argv[1])", target.url], check=True)
+@pytest.mark.parametrize(
+    "start", ["put()", "multiprocessing.get_context('fork').Process(target=put).start()"], ids=["main", "worker"]
+)
+def test_a_process_delivers_before_it_exits(target, start):
+    program = f"""
+        import multiprocessing
+        from policyloop.dlq import courier
+        courier.AT_EXIT = 120
+        put = lambda: Store().put(make_letter(), sys.argv[1])
+        {start}"""
+    python(program, target.url)
     assert len(target.arrived()) == 1
+
+
+def test_a_hung_target_is_waited_for_once_and_takes_no_time_from_another(local, make_target, monkeypatch):
+    other, letter, waits = make_target("sqlite"), make_letter(), []
+    join = courier.Courier.join
+    monkeypatch.setattr(courier.Courier, "join", lambda *arguments: waits.append(join(*arguments)))
+    monkeypatch.setattr(courier, "AT_EXIT", 0)
+    monkeypatch.setattr(courier, "POLL", 4000)
+    monkeypatch.setattr(courier, "MAX_BACKOFF", 4000)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        local.put(make_letter(), f"amqp://127.0.0.1:{silent.getsockname()[1]}/")
+        other.stop()
+        local.put(letter, other.url)
+        eventually(lambda: triage.find(local, triage.Filter(id=[letter["id"]]))[0].delivery_error)
+        other.start()
+        local.close()
+        local.close()
+        assert len(waits) == 2
+        eventually(other.arrived)
+
+
+def test_amqps_checks_the_brokers_certificate():
+    context = RabbitMQTarget("AMQPS://ops:hunter2@127.0.0.1/")._parameters.ssl_options.context
+    assert (context.verify_mode, context.check_hostname) == (ssl.CERT_REQUIRED, True)
 
 
 def test_a_silent_target_holds_up_nothing(local, make_target, monkeypatch):
@@ -194,6 +234,7 @@ def test_flush_expands_variables_and_takes_a_password_that_was_not_stored(local,
         ("sqlite:///:memory:", "must name a file"),
         ("http://127.0.0.1/hook", "SQS queue URL"),
         ("amqp://ops:hunter2@127.0.0.1/?qeue=x", "qeue"),
+        ("amqp:ops:hunter2@127.0.0.1/", "must begin with amqp://"),
         ("amqp://ops:hunter2/x@127.0.0.1/", "percent-encode"),
         ("postgresql://ops:x@hunter2@127.0.0.1/db", "percent-encode"),
         ("postgresql://ops:hunter2@127.0.0.1/db?sslmod=require", "sslmod"),
@@ -214,4 +255,4 @@ def test_a_missing_extra_names_its_install_command(monkeypatch, scheme, extra):
 
 def test_importing_loads_no_extra():
     loaded = "{'psycopg', 'pika', 'boto3', 'anthropic'} & set(sys.modules)"
-    subprocess.run([sys.executable, "-c", f"import sys, policyloop.cli.dlq; assert not {loaded}"], check=True)
+    python(f"import policyloop.cli.dlq; assert not {loaded}")

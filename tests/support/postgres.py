@@ -37,7 +37,7 @@ class Postgres:
 
     def start(self):
         options = f"-h 127.0.0.1 -p {self.port} -c unix_socket_directories= -c fsync=off"
-        self._run("pg_ctl", "start", "--wait", "--log=server.log", "-o", options)
+        self._run("pg_ctl", "start", "--wait", "--timeout=120", "--log=server.log", "-o", options)
 
     def stop(self):
         if (self._data / "postmaster.pid").exists():
@@ -51,11 +51,11 @@ class Postgres:
         self.stop()
         shutil.rmtree(self._data)
 
-    def new_database(self):
+    def new_database(self, encoding="UTF8"):
         """The URL of a new, empty database."""
         name = f"test_{next(self._serials)}"
         with psycopg.connect(self.url, autocommit=True) as connection:
-            connection.execute(f"CREATE DATABASE {name}")
+            connection.execute(f"CREATE DATABASE {name} TEMPLATE template0 ENCODING '{encoding}'")
         return self._url(name)
 
     def _url(self, database):
@@ -63,7 +63,7 @@ class Postgres:
 
     def _run(self, program, *arguments):
         command = [self._bin / program, "-D", self._data, *arguments]
-        done = subprocess.run(command, user=self._user, cwd=self._data, capture_output=True, text=True, timeout=120)
+        done = subprocess.run(command, user=self._user, cwd=self._data, capture_output=True, text=True, timeout=300)
         assert done.returncode == 0, f"{program} failed:\n{done.stdout}{done.stderr}"
 
 

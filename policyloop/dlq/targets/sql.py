@@ -2,7 +2,7 @@
 
 from policyloop.dlq.database import Database, Transaction
 from policyloop.dlq.letter import PROCESS_DIED, Letter
-from policyloop.dlq.rows import Record
+from policyloop.dlq.rows import Prepared
 
 
 class Target:
@@ -10,13 +10,13 @@ class Target:
         self._database = Database(url)
 
     def send(self, letter: Letter, *, stored: bool) -> None:
-        record = Record(letter)
+        prepared = Prepared(letter, is_copy=stored)
 
         def save(sql: Transaction) -> None:
             # A run that was taken for dead can go on, and its later state replaces the checkpoint sent before.
             stale = "DELETE FROM policyloop_letters WHERE id = ? AND rule = ? AND holder = '' AND created_at < ?"
-            sql(stale, record.id, PROCESS_DIED, letter["created_at"])
-            record.save(sql)
+            sql(stale, prepared.id, PROCESS_DIED, letter["created_at"])
+            prepared.save(sql)
 
         self._database.write(save)
 

@@ -5,6 +5,10 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
+import boto3
+from botocore.config import Config
+from botocore.exceptions import ClientError
+
 from policyloop.dlq.letter import Letter, encode, encode_within
 
 SAFE_LIMIT = 256 * 2**10  # for a sender that may not read the queue's own limit
@@ -41,10 +45,6 @@ class Target:
             self._client.close()
 
     def _open(self) -> None:
-        import boto3
-        from botocore.config import Config
-        from botocore.exceptions import ClientError
-
         session = boto3.Session()
         region = re.search(r"(?:^|\.)([a-z]{2,4}(?:-[a-z]+)+-\d+)\.", self._parts.netloc)
         self._client = session.client(
