@@ -131,10 +131,10 @@ class Rehearsal(ABC):
         session.referee.gate.tools = self._tools
         session.judge.trace, session.judge.listener = self._trace, None
         session.judge.scrub = _scrubber(self.policy.redact).text  # the same on any machine, whatever its secrets
-        session.executor = _Attempts(self.referee, self.runtime, session.herald, {}, {}, None, _no_checkpoint, self)
+        session.executor = _Attempts(self.referee, self.runtime, session.herald, {}, {}, None, _no_checkpoint, rehearsal=self)
 
 
-@dataclass
+@dataclass(kw_only=True)
 class _Attempts(Executor):
     rehearsal: Rehearsal
 
