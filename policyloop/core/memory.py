@@ -85,6 +85,10 @@ class Loops:
         elif call.status != "skipped":
             _bump(self.prior_failures, call.fingerprint)
 
+    def is_counted(self, fingerprint: str) -> bool:
+        """Whether the call has been made since the run last made progress."""
+        return fingerprint in self._failures or fingerprint in self._successes
+
     def forget(self, keep: int) -> None:
         for counts in (self.prior_failures, self._seen, self._failures, self._successes):
             keep_last(counts, keep)

@@ -66,6 +66,11 @@ class Referee:
         self._now = now
         self.meter.facts.seconds = now - self._began
 
+    def skip_to(self, now: float) -> None:
+        """As `tick`, but the time that has passed is not charged to the run."""
+        self._began += now - self._now
+        self.tick(now)
+
     def log(self, **entry: Any) -> None:
         self.journal.append({"at": self.meter.facts.seconds, "charges": len(self.meter.ledger), **entry})
 

@@ -82,7 +82,7 @@ class Record:
     async def _keep(self) -> None:
         ending = self._referee.judge.ending
         assert ending is not None
-        letter = self._letter(ending)
+        letter = self.letter(ending)
         is_stored = bool(letter["target"]) or ending.action == "ask"
 
         def keep() -> None:  # all in one job, so that a cancellation cannot come between the two
@@ -139,7 +139,7 @@ class Record:
         died = Decision("trip", PROCESS_DIED, "The process died in mid-run.", self._referee.meter.facts.turn)
         if write:
             write.status = "running"  # as it will be by the time that anyone reads the checkpoint
-        letter = self._letter(died)
+        letter = self.letter(died)
         letter["decisions"].append(dict(vars(died)))
         if write:
             write.status = "new"
@@ -153,7 +153,7 @@ class Record:
         unclosed = [decision for call in self._open_calls() for decision in call.decisions]
         return sorted([*earlier, *unclosed, *self._referee.judge.decisions], key=lambda decision: decision.turn)
 
-    def _letter(self, ending: Decision) -> Letter:
+    def letter(self, ending: Decision) -> Letter:
         referee, source, calls = self._referee, self.source, self._open_calls()
         policy, decisions = referee.policy, self.decisions()
         memory = referee.memory.dump(call for call in calls if not call.settled and call.status != "new")
