@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from policyloop.dlq import Hold, LeaseLost, Letter, Store, StoreError, deliver_now
-from policyloop.dlq.triage import Filter, resolve
+from policyloop.dlq.triage import Filter, find, resolve
 from policyloop.policy import Policy
 
 
@@ -12,7 +12,7 @@ class Keeper:
     def __init__(self, store: Store, policy: Policy, warn: Callable[[str], None]) -> None:
         self.hold: Hold | None = None
         self.saves_each_turn = policy.recovery.checkpoints
-        self.superseded: str | None = None  # the letter or pause that this run goes on from, with a new message
+        self.superseded: Letter | None = None  # the letter or pause that this run goes on from, with a new message
         self._has_claim = False
         self._store, self._policy, self._warn = store, policy, warn
 
@@ -29,13 +29,22 @@ class Keeper:
                 self._held().finish(None)
 
     def supersede(self) -> None:
-        """Close it, or a redrive or a late approval could do again what this run does."""
+        """Close it and what came of it, or a redrive or a late approval could do again what this run does.
+
+        A letter with an unknown write stays open: someone must look into it, and no redrive takes it unasked.
+        """
         earlier, self.superseded = self.superseded, None
+        if earlier is None:
+            return
         try:
-            if earlier:
-                resolve(self._store, Filter(id=[earlier]), "The conversation went on.")
+            chain = find(self._store, Filter(first_id=[earlier["first_id"]]))
+            if ids := [each.id for each in chain if each.state == "paused" or not each.unknown_write]:
+                resolve(self._store, Filter(id=ids), "The conversation went on.")
         except StoreError as error:
-            self._warn(f"{earlier} could not be closed, and can still be resumed: {error}")
+            self._warn(f"{earlier['id']} could not be closed, and can still be resumed: {error}")
+            return
+        if any(each.id == earlier["id"] and each.state in ("resumed", "running") for each in chain):
+            self._warn(f"previous= is out of date: {earlier['id']} was resumed, and this run cannot know what that did")
 
     def checkpoint(self, letter: Letter) -> None:
         self._held().checkpoint(letter, self._policy.targets.get(letter["target"]))

@@ -45,9 +45,8 @@ def fresh(
         host.request = {**_stored_request(earlier, ("model", "max_tokens")), **host.request}
         host.context = earlier["context"] if host.context is None else host.context
     session = Session(shared, policy, runtime, host, history, earlier)
-    # A letter with an unknown write stays open: someone must look into it, and no redrive takes it unasked.
-    if earlier and (earlier["pending"] or (earlier["target"] and not earlier["unknown_write"])):
-        session.record.keeper.superseded = earlier["id"]
+    if earlier and (earlier["pending"] or earlier["target"]):
+        session.record.keeper.superseded = earlier
 
     async def begin() -> None:
         await session.require_price()
