@@ -23,6 +23,7 @@ from policyloop.tooling.replay import Replayer
 from policyloop.tooling.replay_inputs import Unreadable, replay
 from policyloop.tooling.suite import load_with_places
 from policyloop.tooling.timeline import clip
+from policyloop.tooling.unknowns import UNKNOWN
 
 _COLOURS = {"matched": "green", "error": "red", "not judged": "yellow"}
 
@@ -128,7 +129,9 @@ def _print_tool(report: Json) -> None:
 
 def _print_tried(report: Json) -> None:
     heading = None
-    for each in sorted([*report["tried"], *report["decisions"]], key=lambda each: each["turn"]):
+    steps = [*report["tried"], *report["decisions"]]
+    order = {call_id: index for index, call_id in enumerate(dict.fromkeys(each["call_id"] for each in steps))}
+    for each in sorted(steps, key=lambda each: (each["turn"], not each["call_id"], order[each["call_id"]])):
         if "result" not in each:
             echo(f"=> {Decision(**each)}", bold=True)
             continue
@@ -137,7 +140,10 @@ def _print_tried(report: Json) -> None:
         text = f"  {each['result']:10}  {each['rule']} ({each['action']})  {each['file']}:{each['line']}"
         echo(text, fg=_COLOURS.get(each["result"]))
         for term, value in each["values"].items():
-            echo(f"      {' '.join(term.split())} is {clip(json.dumps(value, ensure_ascii=False), 200)}")
+            shown = "unknown" if value == UNKNOWN else clip(json.dumps(value, ensure_ascii=False), 200)
+            echo(f"      {' '.join(term.split())} is {shown}")
+    if not steps and "turn" in report:
+        echo(f"The replay reaches turn {report['turn']}, and tries no rule in the one asked for.")
     if report.get("action") == "continue":
         echo("=> continue: no rule or limit steps in.", bold=True)
     for text in report.get("feedback", ()):

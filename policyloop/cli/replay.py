@@ -5,7 +5,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 import click
@@ -15,6 +15,8 @@ from policyloop.cli.common import Problem, echo, output_format, parse_context
 from policyloop.policy import Policy, PolicyError, load
 from policyloop.tooling.replay import Replayed, Replayer
 from policyloop.tooling.replay_inputs import Run, Unreadable, is_input, replay
+from policyloop.tooling.timeline import clip
+from policyloop.tooling.unknowns import could_stop, edited
 
 _MAX_CHANGES_SHOWN = 6
 _ERASE = "\r\x1b[K"
@@ -24,7 +26,7 @@ _ERASE = "\r\x1b[K"
 @click.argument("policy_path", metavar="POLICY")
 @click.argument("inputs", nargs=-1, required=True, metavar="INPUT...")
 @click.option("--against", metavar="OLD", help="Show only the runs that this policy treats differently.")
-@click.option("--check", is_flag=True, help="Fail if a run is stopped or, with --against, if one changes.")
+@click.option("--check", is_flag=True, help="Fail if a run is or may be stopped; with --against, changed.")
 @click.option("--context", multiple=True, metavar="KEY=VALUE", help="A context value, for records that lack it.")
 @click.option("--where", multiple=True, metavar="KEY=VALUE", help="Only records with this top-level field.")
 @output_format()
@@ -50,25 +52,32 @@ def command(
     totals, as_json = Totals(), output_format == "json"
     if as_json:
         click.echo('{"runs": [', nl=False)
-    comma = ""
+    comma, tools = "", set[str]()
     for run in _with_progress(replay(replayers, inputs, dict(pair.split("=", 1) for pair in where))):
         if isinstance(run, Unreadable):
             totals.unreadable += 1
             _say(f"{run.source}: {run.message}", err=True)
             continue
         is_notable = totals.add(run)
+        tools.update(run.under[0].tools, run.under[-1].tools)
         if as_json and (is_notable or not against):
             click.echo(f"{comma}\n{json.dumps(_as_json(run))}", nl=False)
             comma = ","
         elif is_notable:
             _say(_change(run) if against else f"{run} {ending(run.under[0])}")
+    new, old = policies[0], policies[-1]
+    totals.in_doubt = edited(totals.not_judged, new, old, tools) if against else could_stop(totals.not_judged, new)
     if as_json:
         click.echo(f'\n], "summary": {json.dumps(vars(totals))}}}')
     elif totals.runs:
         _print_totals(totals, against)
-    if not totals.runs:
+    if totals.in_doubt and (against or check):
+        what = "Edited, but not judged" if against else "Could stop a run, but not judged"
+        echo(f"{what}: {', '.join(totals.in_doubt)}.", err=as_json, fg="red")
+    if not totals.runs and not totals.unreadable:
         echo(f"Found no run in {', '.join(inputs)}.", err=True)
-    if totals.unreadable or not totals.runs or (check and (totals.changed if against else totals.stopped)):
+    has_findings = totals.in_doubt or (totals.changed if against else totals.stopped)
+    if totals.unreadable or not totals.runs or (check and has_findings):
         raise SystemExit(1)
 
 
@@ -113,6 +122,7 @@ class Totals:
     unreadable: int = 0
     decisions: Counter[str] = field(default_factory=Counter)
     not_judged: Counter[str] = field(default_factory=Counter)
+    in_doubt: list[str] = field(default_factory=list)  # what was not judged, and would matter to `--check`
 
     def add(self, run: Run) -> bool:
         """Returns whether the run is stopped or, under two policies, changed."""
@@ -132,27 +142,33 @@ class Totals:
         return has_changed
 
 
-def _decided(run: Replayed) -> list[tuple[int, str, str]]:
-    return [(d.turn, d.call_id, f"{d.action} {d.tool}".strip() + f" [{d.rule}]") for d in run.decisions]
+def _decided(run: Replayed) -> list[tuple[int, str, str, str, str, str | None, str]]:
+    return [(d.turn, d.call_id, d.action, d.tool, d.rule, d.dlq, d.hint) for d in run.decisions]
 
 
 def _change(run: Run) -> str:
     new, old = run.under
     now, before = Counter(_decided(new)), Counter(_decided(old))
     signed = [(each, "-") for each in before - now if each[0] <= new.turn] + [(each, "+") for each in now - before]
-    lines = [f"  {sign} turn {turn}: {what}" for (turn, _, what), sign in sorted(signed, key=lambda pair: pair[0][0])]
+    lines = []
+    for (turn, _, action, tool, rule, dlq, hint), sign in sorted(signed, key=lambda pair: pair[0][0]):
+        words = f"{sign} turn {turn}: {action} {tool} [{rule}] {f'dlq={dlq}' if dlq else ''} {clip(hint, 200)}"
+        lines.append("  " + " ".join(words.split()))
     if len(lines) > _MAX_CHANGES_SHOWN:
         lines[_MAX_CHANGES_SHOWN:] = [f"  and {len(lines) - _MAX_CHANGES_SHOWN} more"]
     return "\n".join([f"{run} {ending(new)}; was {ending(old)}", *lines])
 
 
 def _as_json(run: Run) -> dict[str, Any]:
-    new, *old = ({**asdict(each), "stopped": each.is_stopped} for each in run.under)
+    new, *old = (
+        {**vars(each), "decisions": list(map(vars, each.decisions)), "stopped": each.is_stopped} for each in run.under
+    )
     return {"source": run.source, "id": run.id, "run": run.number or 1, **new, **({"was": old[0]} if old else {})}
 
 
 def _print_totals(totals: Totals, against: str | None) -> None:
-    echo(f"Replayed {totals.runs:,} runs: {totals.turns:,} turns, {totals.calls:,} calls.", bold=True)
+    runs, turns, calls = (_count(getattr(totals, f"{noun}s"), noun) for noun in ("run", "turn", "call"))
+    echo(f"Replayed {runs}: {turns}, {calls}.", bold=True)
     if against:
         echo(f"Changed from {against}: {totals.changed:,}.")
     echo(f"Stopped: {totals.stopped:,}. Turns saved: {totals.turns_saved:,}.")
@@ -168,6 +184,10 @@ def _print_totals(totals: Totals, against: str | None) -> None:
         if counts:
             rows = sorted(counts.items(), key=lambda row: (-row[1], row[0]))
             echo("\n".join([heading, *(f"{count:>9,}  {name}" for name, count in rows)]))
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def _say(text: str, *, err: bool = False) -> None:

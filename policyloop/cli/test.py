@@ -10,7 +10,7 @@ import click
 
 from policyloop.cli.common import Problem, echo, echo_json, output_format
 from policyloop.policy.layers import BUILTINS
-from policyloop.tooling.suite import Suite
+from policyloop.tooling.suite import Result, Suite, junit
 
 
 @click.command("test")
@@ -21,10 +21,12 @@ from policyloop.tooling.suite import Suite
     metavar="PERCENT",
     help="Fail if passing cases cover less of the rules and retry classes than this.",
 )
-@click.option("--junit", type=click.Path(dir_okay=False), metavar="FILE", help="Also write JUnit XML.")
+@click.option("--junit", "junit_path", type=click.Path(dir_okay=False), metavar="FILE", help="Also write JUnit XML.")
 @click.option("-v", "--verbose", is_flag=True, help="List the cases that pass too.")
 @output_format()
-def command(paths: tuple[str, ...], coverage: int | None, junit: str | None, verbose: bool, output_format: str) -> None:
+def command(
+    paths: tuple[str, ...], coverage: int | None, junit_path: str | None, verbose: bool, output_format: str
+) -> None:
     """Run the *.test.toml files of policies and folders (by default, of this folder)."""
     paths = paths or (".",)
     for path in paths:
@@ -37,20 +39,20 @@ def command(paths: tuple[str, ...], coverage: int | None, junit: str | None, ver
         uncovered = [{"rule": name, "file": place.file, "line": place.line} for name, place in suite.uncovered]
         cases = [{"status": result.status, **asdict(result)} for result in suite.results]
         echo_json({"cases": cases, "rules": suite.rule_count, "coverage": suite.coverage, "uncovered": uncovered})
-    elif suite.results:
+    else:
         _print(suite, counts, verbose)
-    if junit:
+    results = suite.results
+    if suite.coverage < (coverage or 0):
+        echo(message := f"Coverage is under {coverage}%.", err=True)
+        results = [*results, Result("coverage", 1, "coverage", error=message)]
+    if junit_path:
         try:
-            Path(junit).write_bytes(suite.junit())
+            Path(junit_path).parent.mkdir(parents=True, exist_ok=True)
+            Path(junit_path).write_bytes(junit(results))
         except OSError as error:
-            raise Problem(f"cannot write {junit}: {error.strerror}") from None
-    if not suite.results:
-        echo(f"Found no test in {', '.join(paths)}: the tests of NAME.toml go in NAME.test.toml.", err=True)
-    elif suite.coverage < (coverage or 0):
-        echo(f"Coverage is under {coverage}%.", err=True)
-    elif counts.keys() == {"passed"}:
-        return
-    raise SystemExit(1)
+            raise Problem(f"cannot write {junit_path}: {error.strerror}") from None
+    if any(result.status != "passed" for result in results):
+        raise SystemExit(1)
 
 
 def _print(suite: Suite, counts: Counter[str], verbose: bool) -> None:

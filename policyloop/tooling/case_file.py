@@ -174,6 +174,10 @@ def case_findings(case: Json, place: Place, policy: Policy, shared: Json) -> Ite
         yield from missing(past, place.at("run", "history", index), "tool")
     for index, turn in enumerate(case.get("turns", ())):
         yield from _turn_findings(turn, place.at("turns", index), policy.uses_cost and "model" not in shared)
+    for index, turn in enumerate(case.get("turns", ())[:-1]):
+        if not (turn.get("calls") or "error" in turn or turn.get("stop_reason") == "pause_turn"):
+            message = "is the model's last word, so the turns after it are never played"
+            yield place.at("turns", index).finding("missing-key", message, "give it `calls`")
     yield from _context_findings(case.get("context", {}), place, policy, shared.get("context", {}))
 
 

@@ -1,6 +1,5 @@
 """Plays a test's case, one event or a scripted run, and says what came of it."""
 
-import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -32,32 +31,51 @@ def play(
 ) -> Played:
     """Raises `PolicyError` if the policy counts dollars and the model has no price."""
     script = _Script(policy if model else replace(policy, prices=_FREE), case.get("context", {}), tools, model, trace)
-    script.open(map(_past, case.get("run", {}).get("history", ())))
-    script.runtime.play(script.session.require_price())
-    return script.event(case) if "on" in case else script.run(case["turns"])
+    return script.runtime.result(script.play(case))
 
 
 class _Script(Rehearsal):
-    calls: dict[str, Json]
-    ran: list[str]
+    async def play(self, case: Json) -> Played:
+        self._calls: dict[str, Json] = {}
+        self._ran: list[str] = []
+        self.open(map(_past, case.get("run", {}).get("history", ())))
+        await self.session.require_price()
+        played = await (self._event(case) if "on" in case else self._run(case["turns"]))
+        played.actual["unevaluable"] = sorted(self.session.judge.unevaluable)
+        return played
 
-    def run(self, turns: list[Json]) -> Played:
-        self.calls, self.ran = {}, []
-        script = _repeated(turns)
+    async def attempt(self, call: Call, timeout: float) -> None:
+        self._ran.append(call.tool.name)
+        first = self._calls[call.id].get("first", ())
+        attempt = first[call.attempt - 1] if call.attempt <= len(first) else self._calls[call.id]
+        left, takes = self.referee.meter.time_left(), attempt.get("takes", 0)
+        await self.runtime.sleep(min(takes, timeout))
+        self.session.tick()
+        if min(takes, timeout) == left:
+            self.referee.time_is_up()
+        if takes > timeout:
+            self.referee.raised(call, classify(TimeoutError(f"The call gave no result in {timeout:.3g} seconds."), 0))
+        elif "error" in attempt:
+            self.referee.raised(call, _fault(attempt["error"]))
+        else:
+            self.referee.returned(call, result_content(attempt.get("result", "ok")))
+
+    async def _run(self, turns: list[Json]) -> Played:
+        script = (turn for turn in turns for _ in range(turn.get("times", 1)))
         while not self.session.done:
-            self.runtime.play(self._turn({} if self.session.wants_summary else next(script, {})))
+            await self._turn({} if self.session.wants_summary else next(script, {}))
             if pending := self.session.record.pending:
-                answers = {call.id: self.calls[call.id].get("approve") for call in pending[1]}
+                answers = {call.id: self._calls[call.id].get("approve") for call in pending[1]}
                 if None not in answers.values():
-                    self.resume({call_id: bool(answer) for call_id, answer in answers.items()})
-        outcome = self.finish()
+                    await self.approve({call_id: bool(answer) for call_id, answer in answers.items()})
+        outcome = await self.session.record.finish()
         told = (each["content"] for each in outcome.messages if each["role"] == "user")
         actual = {
             "status": outcome.status,
             "rule": outcome.rule,
             "turns": outcome.turns,
             "decisions": [f"{each.action} {each.rule}" for each in outcome.decisions if each.action != "complete"],
-            "ran": self.ran,
+            "ran": self._ran,
             "feedback": [text for content in told for text in _texts(content)],
             "dlq": outcome.state["target"],
         }
@@ -74,57 +92,43 @@ class _Script(Rehearsal):
         await self.session.step(reply)
 
     def _use(self, call: Json) -> Json:
-        self.calls[call_id := f"call_{len(self.calls) + 1}"] = call
+        self._calls[call_id := f"call_{len(self._calls) + 1}"] = call
         return {"type": "tool_use", "id": call_id, "name": call["tool"], "input": call.get("input", {})}
 
-    async def attempt(self, call: Call) -> None:
-        self.ran.append(call.tool.name)
-        first = self.calls[call.id].get("first", ())
-        attempt = first[call.attempt - 1] if call.attempt <= len(first) else self.calls[call.id]
-        left, takes = self.referee.meter.time_left(), attempt.get("takes", 0)
-        timeout = math.inf if call.policy.inline else min(call.policy.timeout, left)
-        await self.runtime.sleep(min(takes, timeout))
-        self.session.tick()
-        if min(takes, timeout) == left:
-            self.referee.time_is_up()
-        if takes > timeout:
-            self.referee.raised(call, classify(TimeoutError(f"The call gave no result in {timeout:.3g} seconds."), 0))
-        elif "error" in attempt:
-            self.referee.raised(call, _fault(attempt["error"]))
-        else:
-            self.referee.returned(call, result_content(attempt.get("result", "ok")))
-
-    def event(self, case: Json) -> Played:
-        self.calls = {}
+    async def _event(self, case: Json) -> Played:
         self._suppose(case.get("run", {}))
-        referee, judge = self.referee, self.referee.judge
-        if case["on"] == "turn":
-            # A hint needs a result to join.
-            call = Call(tool=ToolFacts(), policy=self.policy.tool(""), turn=0, given={}, status="ok")
-            referee.loops.count = lambda calls: Repeats(**case.get("repeats", {}))  # type: ignore[method-assign]
-            referee.close_turn(Turn([call]))
-        else:
-            turn = referee.open_turn([self._use(case)])
-            call = turn.calls[0]
-            referee.loops.prior_failures[call.fingerprint] = call.prior_failures = case.get("prior_failures", 0)
-            if case["on"] == "tool_error" and call.status == "new":
-                referee.meter.count_call(call.tool.name, "tool_calls" not in case.get("run", {}))
-                call.attempt = case.get("attempt", 1)
-                referee.raised(call, _fault(case["error"]))
-                is_over = referee.retry(call) is None
-            else:
-                is_over = not referee.pause(turn, {}) and not referee.admit(turn.calls, turn)
-            if is_over:
-                referee.settle(turn.calls, turn)
+        call = self._turn_event(case) if case["on"] == "turn" else self._call_event(case)
+        judge = self.session.judge
         decisions = list(dict.fromkeys([*judge.decisions, *call.decisions]))
         last = next((each for each in reversed(decisions) if each.action != "skip"), None)
         actual = {
             "action": last.action if last else "continue",
             "rule": last.rule if last else "",
             "feedback": list(_texts([call.result()])) if call.settled or call.notes else [],
-            "dlq": self.finish().state["target"] if judge.ending else "",
+            "dlq": (await self.session.record.finish()).state["target"] if judge.ending else "",
         }
         return Played(actual, decisions)
+
+    def _turn_event(self, case: Json) -> Call:
+        call = Call(tool=ToolFacts(), policy=self.policy.tool(""), turn=0, given={}, status="ok")  # for a hint to join
+        self.referee.close_turn(Turn([call]), Repeats(**case.get("repeats", {})))
+        return call
+
+    def _call_event(self, case: Json) -> Call:
+        referee = self.referee
+        turn = referee.open_turn([self._use(case)])
+        [call] = turn.calls
+        referee.loops.prior_failures[call.fingerprint] = call.prior_failures = case.get("prior_failures", 0)
+        if case["on"] == "tool_error" and call.status == "new":
+            referee.meter.count_call(call.tool.name, "tool_calls" not in case.get("run", {}))
+            call.attempt = case.get("attempt", 1)
+            referee.raised(call, _fault(case["error"]))
+            is_over = referee.retry(call) is None
+        else:
+            is_over = not referee.pause(turn, {}) and not referee.admit(turn.calls, turn)
+        if is_over:
+            referee.settle(turn.calls, turn)
+        return call
 
     def _suppose(self, run: Json) -> None:
         """Put the run in the state that a case describes."""
@@ -144,10 +148,6 @@ class _Script(Rehearsal):
 
 def _past(call: Json) -> PastCall:
     return PastCall(**{"input": {}, "ok": not call.get("outcome_unknown"), **call})
-
-
-def _repeated(turns: list[Json]) -> Iterator[Json]:
-    return (turn for turn in turns for _ in range(turn.get("times", 1)))
 
 
 def _fault(error: Json) -> Fault:

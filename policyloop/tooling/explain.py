@@ -9,7 +9,7 @@ from policyloop.core.call import Json
 from policyloop.core.judge import Bindings
 from policyloop.policy import Policy, RetryClass, Rule
 from policyloop.policy.source import Place
-from policyloop.tooling.unknowns import Partial
+from policyloop.tooling.unknowns import UNKNOWN, Partial
 
 _DURATIONS = ("timeout", "breaker.cooldown")
 
@@ -75,6 +75,6 @@ def _plain(value: object) -> object:
             return f"{each.total_seconds():g}s"
         if isinstance(each, CelError):
             return f"(error: {each})"
-        return each.source if isinstance(each, Program) else "(unknown)" if each is ... else str(each)
+        return each.source if isinstance(each, Program) else UNKNOWN if each is ... else str(each)
 
     return json.loads(json.dumps(value, default=text), parse_constant=str)

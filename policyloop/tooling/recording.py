@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, fields
 from itertools import groupby
+from operator import itemgetter
 from typing import Any, get_args
 
 from policyloop import dlq
@@ -16,6 +17,7 @@ from policyloop.policy import Policy, Template
 from policyloop.policy.expressions import MAX_VALUE_CHARS
 from policyloop.policy.variables import ErrorFacts, ErrorKind, PastCall
 from policyloop.tooling.rehearsal import signatures
+from policyloop.tooling.unknowns import SUB_AGENTS
 
 _NEVER_TOLD = frozenset({"run.depth"})
 _NOT_IN_HISTORIES = _NEVER_TOLD | {
@@ -119,7 +121,7 @@ def read(value: Any, hints: Hints) -> Recording:
     context = given["context"] if isinstance(given.get("context"), dict) else {}
     named = [each for each in given.get("tools") or () if isinstance(each, dict) and "name" in each]
     tools = signatures((each["name"], each.get("input_schema")) for each in named) or None
-    recording = Recording(str(given.get("id", "")), [], _NOT_IN_HISTORIES, context, tools)
+    recording = Recording("" if given.get("id") is None else str(given["id"]), [], _NOT_IN_HISTORIES, context, tools)
     journal = letter["run"].get("journal", []) if letter else []
     if letter and sum("reply" in entry for entry in journal) >= letter["run"]["turn"]:
         _read_journal(recording, letter, journal)
@@ -132,50 +134,64 @@ def _checked(messages: Any) -> list[Json]:
     if not isinstance(messages, list) or not messages:
         raise ValueError("is neither a letter nor a history: expected messages, in an array or under `messages`")
     for index, message in enumerate(messages):
-        if not isinstance(message, dict) or message.get("role") not in ("user", "assistant", "system"):
+        role = message.get("role") if isinstance(message, dict) else None
+        if role in ("tool", "function", "developer") or (role and message.get("tool_calls")):
+            raise ValueError(f"messages[{index}] is in OpenAI's format: replay reads tool_use and tool_result blocks")
+        if role not in ("user", "assistant", "system"):
             raise ValueError(f"messages[{index}] needs a `role` of user or assistant, as in the Messages API")
-        if "tool_calls" in message or not _is_content(message.get("content")):
-            raise ValueError(f"messages[{index}].content is not text or well-formed blocks of the Messages API")
+        if problem := "is missing" if "content" not in message else _problem(message["content"]):
+            raise ValueError(f"messages[{index}].content {problem}")
     return messages
 
 
-def _is_content(content: Any) -> bool:
+def _problem(content: Any) -> str:
     if not isinstance(content, list):
-        return isinstance(content, str)
+        return "" if content is None or isinstance(content, str) else "is neither text nor an array of blocks"
     for block in content:
         if not isinstance(block, dict) or not isinstance(kind := block.get("type"), str):
-            return False
-        if not all(isinstance(block.get(key), str) for key in _BLOCK_TEXTS.get(kind, ())):
-            return False
-        if kind == "tool_result" and not _is_content(block.get("content") or ""):
-            return False
-    return True
+            return "has a block with no `type`"
+        for key in _BLOCK_TEXTS.get(kind, ()):
+            if not isinstance(block.get(key), str):
+                return f"has a {kind} block with no `{key}`"
+        if kind == "tool_result" and (problem := _problem(block.get("content"))):
+            return f"has a tool_result whose content {problem}"
+    return ""
 
 
 def _read_history(recording: Recording, messages: list[Json], hints: Hints) -> None:
     run: list[Request | Break] = []
-    asked: list[tuple[str, RecordedCall]] = []
+    asked: dict[str, RecordedCall] = {}
     is_summary = False
-    spoken = (message for message in messages if message["role"] != "system")
-    for role, neighbours in groupby(spoken, key=lambda message: message["role"]):  # the API joins them into one
-        blocks = [block for message in neighbours for block in blocks_of(message["content"])]
+    spoken = [message for message in messages if message["role"] != "system"]
+    for role, neighbours in groupby(spoken, key=itemgetter("role")):  # the API joins them into one
+        blocks: list[Json] = []
+        for message in neighbours:
+            blocks += (last := blocks_of(message["content"]))
         if role == "assistant":
-            asked = [(use["id"], RecordedCall()) for use in of_type("tool_use", blocks)]
+            asked = defaultdict(RecordedCall)
+            calls = [asked[block["id"]] for block in blocks if block["type"] == "tool_use"]
+            if (reason := message.get("stop_reason")) not in ("max_tokens", "refusal"):  # a dumped Message has one
+                reason = "tool_use" if calls else "end_turn"
             if not run:
                 recording.runs.append(run)
-            calls = [call for _, call in asked]
-            run.append(Request(blocks, "tool_use" if asked else "end_turn", calls, is_summary=is_summary))
+            run.append(Request(blocks, reason, calls, is_summary=is_summary))
             continue
-        results = {result["tool_use_id"]: result for result in of_type("tool_result", blocks)}
-        for call_id, call in asked:
-            if call_id in results and not _read_result(call, results[call_id], hints):
+        said = []
+        for block in blocks:
+            if block["type"] != "tool_result":
+                said.append(block)
+            elif (call := asked.get(block["tool_use_id"])) and not _read_result(call, block, hints):
                 recording.unknown |= _ONLY_IN_OUR_WORDS
-        said = [block for block in blocks if block["type"] != "tool_result"]
         is_summary = len(said) == 1 and hints.asks_for_summary(text_of(said))
-        if (said and not is_summary) or not asked:
+        # Words in the message that brings the results are a reminder to a run that goes on, and no new prompt.
+        if not asked or (said and not is_summary and (not of_type("tool_result", last) or _was_left(asked.values()))):
             run = []
     if not recording.runs:
         raise ValueError("has no reply of the model to replay")
+
+
+def _was_left(calls: Iterable[RecordedCall]) -> bool:
+    return any(not (call.attempts or call.rejected or call.declined) for call in calls)
 
 
 def _read_result(call: RecordedCall, result: Json, hints: Hints) -> bool:
@@ -199,7 +215,8 @@ def _read_result(call: RecordedCall, result: Json, hints: Hints) -> bool:
 
 
 def _read_journal(recording: Recording, letter: dlq.Letter, journal: list[Json]) -> None:
-    recording.letter, recording.unknown = letter, _NEVER_TOLD
+    has_children = letter["run"]["turns_charged"] > letter["run"]["turn"]
+    recording.letter, recording.unknown = letter, _NEVER_TOLD | {SUB_AGENTS} if has_children else _NEVER_TOLD
     recording.runs = [list(_steps(letter, journal))]
     recording.ledger = [Charge(*charge) for charge in letter["run"]["ledger"]]
     known = next((entry["history"] for entry in journal if "reply" in entry), None)

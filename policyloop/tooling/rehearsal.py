@@ -5,18 +5,15 @@ import types
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
 from functools import cache
 from operator import attrgetter
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 from policyloop.core.call import Call, Json, Signature
 from policyloop.core.judge import Trace
 from policyloop.core.scrub import Scrubber
 from policyloop.dlq import Store
 from policyloop.loop import start
-from policyloop.loop.attempts import Executor
-from policyloop.loop.outcome import Outcome
 from policyloop.loop.runtime import Step, SyncRuntime
 from policyloop.loop.session import Host, Session, Shared
 from policyloop.loop.tools import Tool
@@ -25,6 +22,7 @@ from policyloop.policy import Policy
 from policyloop.policy.variables import PastCall
 from policyloop.testing import VirtualClock
 
+T = TypeVar("T")
 _Wait = tuple[float, Future[Ended] | None]  # until this time, or until the future is done
 
 
@@ -43,31 +41,32 @@ class VirtualRuntime(SyncRuntime):
         return future.result() if future.done() else None
 
     async def together(self, steps: Sequence[Step[None]]) -> None:
-        self.play(*steps)
+        self._play(steps)
 
-    def play(self, *steps: Step[Any]) -> None:
-        waiting: dict[Step[Any], _Wait] = {}
+    def result(self, step: Step[T]) -> T:
+        return cast(T, self._play([step])[step])
 
-        def advance(step: Step[Any]) -> None:
-            try:
-                waiting[step] = step.send(None)
-            except StopIteration:
-                waiting.pop(step, None)
+    def _play(self, steps: Sequence[Step[Any]]) -> dict[Step[Any], Any]:
+        waiting: dict[Step[Any], _Wait] = dict.fromkeys(steps, (-math.inf, None))
+        results = {}
 
         def due(step: Step[Any]) -> float:
             deadline, future = waiting[step]
             return -math.inf if future and future.done() else deadline
 
         try:
-            for step in steps:
-                advance(step)
             while waiting:
                 step = min(waiting, key=due)
                 self.reach(due(step))
-                advance(step)
+                try:
+                    waiting[step] = step.send(None)
+                except StopIteration as stop:
+                    results[step] = stop.value
+                    del waiting[step]
         finally:
-            for step in steps:
+            for step in waiting:
                 step.close()
+        return results
 
     def reach(self, moment: float) -> None:
         if moment > self.clock.now():
@@ -101,7 +100,7 @@ class Rehearsal(ABC):
         self.shared = Shared(cast(Store, _Nowhere()), self.runtime.clock)
 
     @abstractmethod
-    async def attempt(self, call: Call) -> None:
+    async def attempt(self, call: Call, timeout: float) -> None:
         """Tell the referee that the call `returned` or `raised`."""
 
     def open(self, history: Iterable[PastCall] = (), messages: Sequence[Json] = ()) -> None:
@@ -112,16 +111,19 @@ class Rehearsal(ABC):
         for past in filter(attrgetter("outcome_unknown"), memory.history):
             memory.doubt(past.tool, past.input)
 
-    def resume(self, approvals: Mapping[str, bool] | None, grant: start.Grant | None = None) -> None:
-        state = self.finish().state
-        resumed = start.resumed(self.shared, self.policy, self.runtime, self._host(), state, approvals, grant)
-        self._equip(resumed.session)
-        self.runtime.play(cast(Step[None], resumed.begin()))
+    async def approve(self, answers: Mapping[str, bool]) -> None:
+        """Go on from a pause as `resume` would, but in place: a copy of the run at each one takes quadratic time."""
+        assert self.session.record.pending
+        content, questions = self.session.record.pending
+        self.session.record.pending = self.session.judge.ending = None
+        self.referee.loops.forget(0)  # a state does not keep the counts
+        await self.session.answer(content, answers={each.id: (each.digest, answers[each.id]) for each in questions})
 
-    def finish(self) -> Outcome:
-        self.runtime.play(self.session.record.finish())
-        assert self.session.record.outcome
-        return self.session.record.outcome
+    async def resume(self, grant: start.Grant) -> None:
+        state = (await self.session.record.finish()).state
+        resumed = start.resumed(self.shared, self.policy, self.runtime, self._host(), state, None, grant)
+        self._equip(resumed.session)
+        await resumed.begin()
 
     def _host(self) -> Host:
         return Host(request={"model": self._model}, context=self._context)
@@ -131,23 +133,10 @@ class Rehearsal(ABC):
         session.referee.gate.tools = self._tools
         session.judge.trace, session.judge.listener = self._trace, None
         session.judge.scrub = _scrubber(self.policy.redact).text  # the same on any machine, whatever its secrets
-        session.executor = _Attempts(self.referee, self.runtime, session.herald, {}, {}, None, _no_checkpoint, rehearsal=self)
+        session.executor.stand_in, session.executor.before_write = self.attempt, _nothing
 
 
-@dataclass(kw_only=True)
-class _Attempts(Executor):
-    rehearsal: Rehearsal
-
-    async def _attempt(self, call: Call) -> float | None:
-        self._tick()
-        if not self.referee.may_begin(call):
-            return None
-        self.referee.begin(call)
-        await self.rehearsal.attempt(call)
-        return self.referee.retry(call) if call.attempt else None
-
-
-async def _no_checkpoint(call: Call) -> None: ...
+async def _nothing(call: Call) -> None: ...
 
 
 @cache
@@ -157,5 +146,5 @@ def _scrubber(patterns: tuple[str, ...]) -> Scrubber:
 
 def signatures(schemas: Iterable[tuple[str, Json | None]]) -> dict[str, Signature]:
     """What the core knows of tools with these names and input schemas. Raises ValueError for a bad one."""
-    tools = (Tool(_no_checkpoint, name, "", schema or {"type": "object"}) for name, schema in schemas)
+    tools = (Tool(_nothing, name, "", schema or {"type": "object"}) for name, schema in schemas)
     return {tool.name: tool.signature for tool in tools}

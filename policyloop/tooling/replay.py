@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache, partial
 
 from policyloop.core.breaker import Breakers
 from policyloop.core.call import Call, Json, Turn, text_of
@@ -14,9 +15,10 @@ from policyloop.core.usage import Charge
 from policyloop.loop.prices import Prices
 from policyloop.loop.session import Session
 from policyloop.policy import Policy
-from policyloop.tooling.recording import Break, RecordedCall, Recording, Request
+from policyloop.policy.variables import PastCall
+from policyloop.tooling.recording import Break, Recording, Request
 from policyloop.tooling.rehearsal import Rehearsal
-from policyloop.tooling.unknowns import LIMITS, without
+from policyloop.tooling.unknowns import CUT_SHORT, settings_not_judged, without
 
 _CUT = re.compile(r"\n\[\.\.\. \d+ characters cut \.\.\.\]\n")
 
@@ -34,6 +36,7 @@ class Replayed:
     turns_saved: int
     decisions: list[Decision]
     not_judged: list[str]
+    tools: list[str]  # those that it called, or tried to
 
     @property
     def is_stopped(self) -> bool:
@@ -47,7 +50,8 @@ class Replayer:
         """`context` gives the values that a recording lacks."""
         self.policy, self._context, self._trace = policy, context or {}, trace
         self._not_judged: set[str] = set()
-        self._policies: dict[frozenset[str], Policy] = {}
+        self._without = lru_cache(partial(without, policy, not_judged=self._not_judged))
+        self._settings_not_judged = lru_cache(partial(settings_not_judged, policy))
 
     def replay(self, recording: Recording) -> Iterator[Replayed]:
         """Raises `PolicyError` if the recorded context is not of the policy's types."""
@@ -56,18 +60,34 @@ class Replayer:
         model = str(recording.letter["request"].get("model", "")) if recording.letter else ""
         unknown = recording.unknown.union(
             (f"context.{name}" for name, each in declared.items() if each.default is None and name not in context),
-            () if self._can_price(recording.ledger, model) else ["run.cost_usd"],
+            () if "run.cost_usd" in recording.unknown or self._can_price(recording.ledger, model) else ["run.cost_usd"],
         )
-        if unknown not in self._policies:
-            self._policies[unknown] = without(self.policy, unknown, self._not_judged)
-        limits = {LIMITS[name] for name in LIMITS.keys() & unknown}
-        if (letter := recording.letter) and letter["run"]["turns_charged"] > letter["run"]["turn"]:
-            limits |= {"max_turns", "max_tool_calls"}  # runs that its tools started spent some of these
-        always = {f"budget.{name}" for name in limits if getattr(self.policy.budget, name) is not None}
-        if self.policy.mcp.trust_annotations:
-            always.add("mcp.trust_annotations")
-        player = _Player(self._policies[unknown], context, recording.tools, model, self._trace)
-        yield from player.play(recording, self._not_judged, always)
+        player = _Player(self._without(unknown), context, recording.tools, model, self._trace)
+        earlier = recording.earlier
+        for steps in recording.runs:
+            self._not_judged.clear()
+            why = player.runtime.result(player.play(recording, earlier, steps, self._not_judged))
+            earlier = player.referee.memory.history
+            yield self._replayed(player.session, steps, why, unknown)
+
+    def _replayed(self, session: Session, steps: list[Request | Break], why: str, unknown: frozenset[str]) -> Replayed:
+        ending, meter, decisions = session.judge.ending, session.referee.meter, session.record.decisions()
+        turn, tools = meter.facts.turn, tuple(sorted(meter.calls_by_tool))
+        turns = [step for step in steps if isinstance(step, Request) and step.stop_reason and not step.is_summary]
+        if not ending and turn < len(turns):
+            self._not_judged.add(CUT_SHORT)
+        return Replayed(
+            ENDINGS[ending.action] if ending else "unknown",
+            ending.rule if ending else "",
+            ending.reason if ending else why,
+            turn,
+            len(turns),
+            sum(len(step.calls) for step in turns),
+            max(0, len(turns) - turn - (ending.action == "summarize")) if ending else 0,
+            decisions,
+            sorted(self._not_judged | self._settings_not_judged(unknown, tools)),
+            sorted({*tools, *(each.tool for each in decisions)} - {""}),
+        )
 
     def _can_price(self, ledger: list[Charge], model: str) -> bool:
         with suppress(LookupError):
@@ -87,37 +107,19 @@ class _NeverOpen(Breakers):
     def report(self, key: str, outage: bool, now: float) -> None: ...
 
 
-class _Player(Rehearsal):
-    def play(self, recording: Recording, not_judged: set[str], always: set[str]) -> Iterator[Replayed]:
-        self._recording, self._not_judged, self._charged = recording, not_judged, 0
-        self.shared.breakers = _NeverOpen()
-        earlier, letter = recording.earlier, recording.letter
-        for steps in recording.runs:
-            not_judged.clear()
-            self.open(earlier, letter["messages"][: letter["first_message"]] if letter else [])
-            if letter:
-                self.referee.run_id = letter["run_id"]  # which seeds the waits between attempts
-            why = self._run(steps)
-            ending, turn, earlier = (
-                self.session.judge.ending,
-                self.referee.meter.facts.turn,
-                self.referee.memory.history,
-            )
-            turns = [step for step in steps if isinstance(step, Request) and step.stop_reason and not step.is_summary]
-            yield Replayed(
-                ENDINGS[ending.action] if ending else "unknown",
-                ending.rule if ending else "",
-                ending.reason if ending else why,
-                turn,
-                len(turns),
-                sum(len(step.calls) for step in turns),
-                max(0, len(turns) - turn - (ending.action == "summarize")) if ending else 0,
-                self.session.record._decisions(),
-                sorted(always | not_judged),
-            )
+_NEVER_OPEN = _NeverOpen()
 
-    def _run(self, steps: list[Request | Break]) -> str:
+
+class _Player(Rehearsal):
+    async def play(
+        self, recording: Recording, earlier: list[PastCall], steps: list[Request | Break], not_judged: set[str]
+    ) -> str:
         """Returns why the record does not tell how the run ends, in case it does not."""
+        self._recording, self._not_judged, self._charged = recording, not_judged, 0
+        self.shared.breakers, letter = _NEVER_OPEN, recording.letter
+        self.open(earlier, letter["messages"][: letter["first_message"]] if letter else [])
+        if letter:
+            self.referee.run_id = letter["run_id"]  # which seeds the waits between attempts
         why = ""
         for step in steps:
             judge = self.session.judge
@@ -126,49 +128,44 @@ class _Player(Rehearsal):
                     judge.decide("trip", step.cause["rule"], step.cause["reason"])
                     why = ""
                 if step.grant is not None and judge.ending and judge.ending.action not in ("complete", "ask"):
-                    self.resume(None, step.grant)
+                    await self.resume(step.grant)
             elif why or (judge.ending and not step.is_summary):
                 break
             elif step.is_summary == self.session.wants_summary:
                 try:
-                    self._request(step)
+                    await self._request(step)
                 except _Untold as untold:
                     why = str(untold)
         return why or "The record ends before the run does."
 
-    def _request(self, request: Request) -> None:
+    async def _request(self, request: Request) -> None:
         self._calls = request.calls
-        self.runtime.reach(request.at)
+        if request.at:
+            self.runtime.reach(request.at)
         if isinstance(request.outcome, Fault):
             self._spend(request.charges)
-            self.runtime.play(self.session.request_failed(request.outcome))
+            await self.session.request_failed(request.outcome)
             return
-        reply = {"content": request.outcome, "stop_reason": request.stop_reason, **self._usage(request)}
-        self.runtime.play(self.session.step(reply))
+        usage = self._usage(request) if request.charges > self._charged else {}
+        await self.session.step({"content": request.outcome, "stop_reason": request.stop_reason, **usage})
         if (pending := self.session.record.pending) and not request.is_pending:
-            self.resume({call.id: not self._by_id[call.id].declined for call in pending[1]}, request.grant)
+            self.referee.meter.extend(request.grant or {})
+            await self.approve({call.id: not self._by_id[call.id].declined for call in pending[1]})
 
     def _equip(self, session: Session) -> None:
         super()._equip(session)
-        open_turn = session.referee.open_turn
-        session.referee.open_turn = lambda *given: self._as_recorded(open_turn(*given))  # type: ignore[method-assign]
+        session.amend = self._as_recorded
 
-    def _as_recorded(self, turn: Turn) -> Turn:
+    def _as_recorded(self, turn: Turn) -> None:
         """A call that was invalid still is: a tool's own schema can say more than the one that was sent."""
         self._by_id = {}
         for call, recorded in zip(turn.calls, self._calls, strict=True):
             self._by_id[call.id] = recorded
             if recorded.rejected and not recorded.rejected.breaker_open:
                 call.status, call.error = "invalid", recorded.rejected
-        return turn
 
-    async def attempt(self, call: Call) -> None:
-        recorded: RecordedCall = self._by_id[call.id]
-        policy = call.policy
-        if policy.breaker:
-            self._not_judged.add("tools.breaker")
-        if policy.settings["timeout"].place.file != self.policy.files[0]:
-            self._not_judged.add("tools.timeout")
+    async def attempt(self, call: Call, timeout: float) -> None:
+        recorded, policy = self._by_id[call.id], call.policy
         if recorded.rejected and policy.breaker:
             self.referee.meter.count_call(call.tool.name, -1)
             call.attempt, call.status, call.error = 0, "failed", recorded.rejected
@@ -194,8 +191,6 @@ class _Player(Rehearsal):
 
     def _usage(self, request: Request) -> Json:
         """The fields of a reply that cost what the recorded one did."""
-        if request.charges <= self._charged:
-            return {}
         charge = self._recording.ledger[self._charged]
         self._charged += 1
         self._spend(request.charges)

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
+from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,7 +28,7 @@ class Run(NamedTuple):
     under: Sequence[Replayed]
 
     def __str__(self) -> str:
-        return " ".join(filter(None, (f"{self.source}:", self.id, f"(run {self.number})" if self.number else "")))
+        return " ".join([f"{self.source}:", *self.id.split(), *([f"(run {self.number})"] if self.number else [])])
 
 
 class Unreadable(NamedTuple):
@@ -77,11 +78,21 @@ def _values(name: str) -> Iterator[tuple[str, Any]]:
             return
         binary = sys.stdin.buffer if name == "-" else Path(name).open("rb")  # noqa: SIM115 - closed with its wrapper
         with io.TextIOWrapper(binary, encoding="utf-8-sig", errors="surrogateescape") as stream:
-            yield from ((f"{name}:{line}", value) for line, value in Values(stream))
+            yield from ((f"{name}:{line}", value) for line, value in _records(Values(stream)))
     except OSError as error:
         yield name, ValueError(f"cannot be read: {error.strerror}")
     except (NoSuchLetter, StoreError) as error:
         yield name, error
+
+
+def _records(values: Iterable[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
+    """Messages that follow one another, one on each line, are one history."""
+    for are_messages, group in groupby(values, key=lambda pair: isinstance(pair[1], dict) and "role" in pair[1]):
+        if are_messages:
+            lines, messages = zip(*group, strict=True)
+            yield lines[0], list(messages)
+        else:
+            yield from group
 
 
 def _stored(letter_id: str) -> Any:

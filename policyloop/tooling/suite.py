@@ -3,13 +3,13 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from xml.etree import ElementTree
 
 from policyloop.core.call import Json, Signature
-from policyloop.core.decision import Decision
 from policyloop.policy import Finding, Policy, PolicyError
 from policyloop.policy.findings import in_order
 from policyloop.policy.layers import BUILTINS, Layers
@@ -21,7 +21,6 @@ from policyloop.tooling.lint_files import find_policies, is_test_file, toml_file
 from policyloop.tooling.rehearsal import signatures
 from policyloop.tooling.timeline import clip
 
-_UNEVALUABLE = "The expression could not be evaluated"
 _MAX_DECISIONS_SHOWN = 20
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
@@ -69,13 +68,22 @@ class Suite:
     def run(self, paths: Iterable[str], *, count_untested: bool) -> None:
         """A path is a test file, a policy or a folder. `count_untested` counts the rules of policies with no tests."""
         paths = [str(BUILTINS.get(path, path)) for path in paths]
-        jobs = [(self._run_file, str(file)) for file in dict.fromkeys(_test_files(paths))]
-        for job, file in [*jobs, *((self._count, file) for file in find_policies(paths) if count_untested)]:
-            try:
-                job(file)
-            except PolicyError as error:
-                if all(str(error) != result.error for result in self.results):
-                    self.results.append(Result(file, 1, "cannot be run", error=str(error)))
+        files = {path: list(map(str, _test_files(Path(path)))) for path in paths}
+        for path, found in files.items():
+            if not found:
+                advice = "  The tests of NAME.toml go in NAME.test.toml."
+                self.results.append(Result(path, 1, "has no test", error=advice))
+        for file in dict.fromkeys(chain(*files.values())):
+            self._try(self._run_file, file)
+        for file in find_policies(paths) if count_untested else ():
+            self._try(self._count, file)
+
+    def _try(self, job: Callable[[str], object], file: str) -> None:
+        try:
+            job(file)
+        except PolicyError as error:
+            if all(str(error) != result.error for result in self.results):
+                self.results.append(Result(file, 1, "cannot be run", error=str(error)))
 
     @property
     def rule_count(self) -> int:
@@ -88,21 +96,6 @@ class Suite:
     @property
     def coverage(self) -> float:
         return 100 * (self.rule_count - len(self.uncovered)) / self.rule_count if self._rules else 100.0
-
-    def junit(self) -> bytes:
-        root = ElementTree.Element("testsuites")
-        for file in dict.fromkeys(result.file for result in self.results):
-            results = [result for result in self.results if result.file == file]
-            statuses = [result.status for result in results]
-            counts = {"tests": len(results), "failures": statuses.count("failed"), "errors": statuses.count("error")}
-            suite = ElementTree.SubElement(root, "testsuite", {key: str(n) for key, n in counts.items()}, name=file)
-            for each in results:
-                place = {"classname": file, "name": each.name, "file": file, "line": str(each.line)}
-                case = ElementTree.SubElement(suite, "testcase", place)
-                if report := each.report():
-                    tag = "error" if each.error else "failure"
-                    ElementTree.SubElement(case, tag, message=report.splitlines()[0].strip()).text = report
-        return _NOT_XML.sub("\ufffd", ElementTree.tostring(root, "unicode")).encode()
 
     def _count(self, path: str) -> tuple[Policy, dict[str, tuple[str, str]]]:
         """Load a policy. What it inherits from a built-in one is not its to cover."""
@@ -135,18 +128,34 @@ class Suite:
             if result.differences:
                 result.decisions = list(map(str, played.decisions))
             else:
-                self._covered |= {keys[each.rule] for each in played.decisions if each.rule in keys and _is_sound(each)}
+                deciders = {each.rule for each in played.decisions}.difference(played.actual["unevaluable"])
+                self._covered |= {keys[name] for name in deciders & keys.keys()}
             self.results.append(result)
 
 
-def _test_files(paths: Iterable[str]) -> Iterator[Path]:
-    for path in map(Path, paths):
-        if path.is_dir():
-            yield from filter(is_test_file, toml_files(path))
-        elif is_test_file(path):
-            yield path
-        elif (beside := path.with_suffix(".test.toml")).exists():
-            yield beside
+def junit(results: list[Result]) -> bytes:
+    def counts(results: list[Result]) -> dict[str, str]:
+        statuses = [result.status for result in results]
+        failures, errors = statuses.count("failed"), statuses.count("error")
+        return {"tests": str(len(statuses)), "failures": str(failures), "errors": str(errors)}
+
+    root = ElementTree.Element("testsuites", counts(results))
+    for file in dict.fromkeys(result.file for result in results):
+        own = [result for result in results if result.file == file]
+        suite = ElementTree.SubElement(root, "testsuite", counts(own), name=file)
+        for each in own:
+            case = ElementTree.SubElement(suite, "testcase", classname=file, name=each.name, file=file)
+            case.set("line", str(each.line))
+            if report := each.report():
+                message = " ".join(report.partition("\n  decided")[0].split())
+                ElementTree.SubElement(case, "error" if each.error else "failure", message=message).text = report
+    return _NOT_XML.sub("\ufffd", ElementTree.tostring(root, "unicode")).encode()
+
+
+def _test_files(path: Path) -> Iterable[Path]:
+    if path.is_dir():
+        return filter(is_test_file, toml_files(path))
+    return [path] if is_test_file(path) else filter(Path.exists, [path.with_suffix(".test.toml")])
 
 
 def _policy_path(source: Source) -> str:
@@ -175,15 +184,10 @@ def _refuse(findings: list[Finding]) -> None:
         raise PolicyError(in_order(findings))
 
 
-def _is_sound(decision: Decision) -> bool:
-    return not decision.reason.startswith(_UNEVALUABLE)
-
-
 def _differences(expect: Json, played: Played, place: Place) -> Iterator[Json]:
     # A broken rule fails safe, which can look just like the refusal or the stop that the case expects.
-    broken = list(dict.fromkeys(each.rule for each in played.decisions if not _is_sound(each)))
-    for key, expected in {"unevaluable": [], **expect}.items():
-        actual = broken if key == "unevaluable" else played.actual[key]
+    for key, expected in {**expect, "unevaluable": sorted(expect.get("unevaluable", ()))}.items():
+        actual = played.actual[key]
         if key == "feedback":
             differs = not all(any(part in text for text in actual) for part in expected)
         else:

@@ -1,16 +1,19 @@
-"""A policy for a recording that cannot tell some variables. What hangs on one is named, and never guessed."""
+"""What in a policy a recording cannot judge. It is named, takes no effect, and is never guessed."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from copy import copy
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import Any
 
 from policyloop.cel import CelError, Program
 from policyloop.core.judge import Bindings
 from policyloop.policy import Policy, RetryClass, Template
 from policyloop.policy.model import Setting
 
-LIMITS = {"run.elapsed": "max_duration", "run.total_tokens": "max_total_tokens", "run.cost_usd": "max_cost_usd"}
+UNKNOWN = "(unknown)"
+CUT_SHORT = "(turns after a missing result)"
+SUB_AGENTS = "budget.shared"  # as an unknown: runs that its tools started spent some of the run's turns and calls
+_LIMITS = {"run.elapsed": "max_duration", "run.total_tokens": "max_total_tokens", "run.cost_usd": "max_cost_usd"}
 _KEPT_AS = {"elapsed": "seconds", "cost_usd": "cost", "retry_after": "retry_after_seconds"}
 
 
@@ -20,10 +23,9 @@ class Partial:
 
     program: Program
     name: str
-    hidden: list[tuple[str, str]]
+    hidden: list[tuple[str, ...]]
     neutral: Callable[[Bindings], Any]  # the value that has no effect on the run
     not_judged: set[str]
-    never_holds: bool = False
     was_judged: bool = True  # the last time
 
     def __getattr__(self, name: str) -> Any:
@@ -31,21 +33,19 @@ class Partial:
 
     def evaluate(self, bindings: Bindings) -> Any:
         try:
-            value = self.program.evaluate(self._known(bindings))
-            self.was_judged = not (value and self.never_holds)
+            self.was_judged = True
+            return self.program.evaluate(self._known(bindings))
         except CelError:
             self.was_judged = False
-        if self.was_judged:
-            return value
-        self.not_judged.add(self.name)
-        return self.neutral(bindings)
+            self.not_judged.add(self.name)
+            return self.neutral(bindings)
 
     def explain(self, bindings: Bindings) -> list[tuple[str, object]]:
         values = self.program.explain(self._known(bindings))
         return [(text, ... if isinstance(value, CelError) else value) for text, value in values]
 
     def _known(self, bindings: Bindings) -> Bindings:
-        known = bindings | {variable: copy(bindings[variable]) for variable in dict(self.hidden)}
+        known = bindings | {variable: copy(bindings[variable]) for variable, _ in self.hidden}
         for variable, name in self.hidden:
             if variable != "context":  # which lacks it already
                 delattr(known[variable], _KEPT_AS.get(name, name))
@@ -54,29 +54,27 @@ class Partial:
 
 def without(policy: Policy, unknown: frozenset[str], not_judged: set[str]) -> Policy:
     """The policy, with expressions that add their name to `not_judged` when they need what is `unknown`."""
-    paths = [cast(tuple[str, str], tuple(name.split(".", 1))) for name in unknown]
+    paths = [tuple(name.split(".", 1)) for name in unknown]
 
-    def partial(program: Any, name: str, neutral: Any = lambda _: False, *, never_holds: bool = False) -> Any:
-        if not isinstance(program, Program):
-            return program
-        read = {reference.path[:2] for reference in program.references}
+    def partial(program: Any, name: str, neutral: Callable[[Bindings], Any] = lambda _: False) -> Any:
+        read = {reference.path[:2] for reference in program.references} if isinstance(program, Program) else ()
         hidden = [path for path in paths if path in read or path[:1] in read]
-        names = not_judged if name else set()
-        return Partial(program, name, hidden, neutral, names, never_holds) if hidden or never_holds else program
+        return Partial(program, name, hidden, neutral, not_judged if name else set()) if hidden else program
 
     def hint(template: Template) -> Template:
-        return replace(template, parts=tuple(partial(part, "", lambda _: "(unknown)") for part in template.parts))
+        return replace(template, parts=tuple(partial(part, "", lambda _: UNKNOWN) for part in template.parts))
 
-    def retry(each: RetryClass) -> RetryClass:  # a history has only a call's last attempt
-        return replace(each, when=partial(each.when, f"retry.{each.name}", never_holds="call.attempt" in unknown))
+    def retry(each: RetryClass) -> RetryClass:
+        return replace(each, when=partial(each.when, f"retry.{each.name}"))
 
-    def settings(table: Mapping[str, Setting]) -> dict[str, Setting]:
-        def neutral(name: str) -> Callable[[Bindings], Any]:  # as a key, its id makes a call unlike any other
-            return lambda bindings: name != "failed_when" and bindings["call"].id
+    def setting(name: str, each: Setting) -> Setting:
+        if name == "retry" and "call.attempt" in unknown:  # a history has only a call's last attempt
+            return replace(each, value=())
+        # As a key, its id makes a call unlike any other.
+        value = partial(each.value, f"tools.{name}", lambda seen: name != "failed_when" and seen["call"].id)
+        return replace(each, value=value)
 
-        return {n: replace(each, value=partial(each.value, f"tools.{n}", neutral(n))) for n, each in table.items()}
-
-    lifted: dict[str, Any] = {LIMITS[name]: None for name in LIMITS.keys() & unknown}
+    lifted: dict[str, Any] = {_LIMITS[name]: None for name in _LIMITS.keys() & unknown}
     return replace(
         policy,
         context={name: value for name, value in policy.context.items() if f"context.{name}" not in unknown},
@@ -88,5 +86,66 @@ def without(policy: Policy, unknown: frozenset[str], not_judged: set[str]) -> Po
         retry={name: retry(each) for name, each in policy.retry.items()},
         model=replace(policy.model, retry=tuple(map(retry, policy.model.retry))),
         hints={name: hint(template) for name, template in policy.hints.items()},
-        patterns={pattern: settings(table) for pattern, table in policy.patterns.items()},
+        effects={effect: setting("retry", each) for effect, each in policy.effects.items()},
+        patterns={glob: {n: setting(n, each) for n, each in table.items()} for glob, table in policy.patterns.items()},
     )
+
+
+def settings_not_judged(policy: Policy, unknown: frozenset[str], tools: Iterable[str]) -> set[str]:
+    """The limits and settings whose effect on a run, which called these tools, its record does not show."""
+    limits = {_LIMITS[name] for name in _LIMITS.keys() & unknown} | policy.own_budget & {"max_depth"}
+    limits |= {"max_turns", "max_tool_calls"} if SUB_AGENTS in unknown else set()
+    names = {f"budget.{name}" for name in limits if getattr(policy.budget, name) is not None}
+    names |= {"mcp.trust_annotations"} if policy.mcp.trust_annotations else set()
+    names |= {"model.retry"} if "call.attempt" in unknown and policy.model.retry else set()
+    hidden = {"timeout", "inline", "breaker", *(["on_unknown"] if "error.outcome_unknown" in unknown else [])}
+    for tool in map(policy.tool, tools):
+        own = {name.partition(".")[0] for name, each in tool.settings.items() if each.place.file != policy.files[0]}
+        names |= {f"tools.{name}" for name in own & hidden}
+        names |= {"tools.retry"} if "call.attempt" in unknown and tool.retry else set()
+    return names
+
+
+def edited(names: Iterable[str], new: Policy, old: Policy, tools: Collection[str]) -> list[str]:
+    """Of what was not judged in runs that called these tools, what the two policies define differently."""
+    return sorted(name for name in names if _definition(new, name, tools) != _definition(old, name, tools))
+
+
+def could_stop(names: Iterable[str], policy: Policy) -> list[str]:
+    """Of what was not judged, the policy's stop rules and the limits that it sets itself."""
+    stops = {rule.id for rule in policy.rules if rule.action in ("trip", "summarize")}
+    return sorted({*stops, *(f"budget.{name}" for name in policy.own_budget), CUT_SHORT}.intersection(names))
+
+
+def _definition(policy: Policy, name: str, tools: Collection[str]) -> object:
+    def meaning(value: Any) -> object:
+        if isinstance(value, Program):  # with the constants and prices that it reads
+            defaults = {name: each.default for name, each in policy.context.items()}
+            tables: dict[str, Mapping[str, Any]] = {"params": policy.params, "context": defaults}
+            paths = [reference.path for reference in value.references]
+            read = [tables[top].get(rest[0]) if rest else tables[top] for top, *rest in paths if top in tables]
+            return value.source.split(), read, ("run", "cost_usd") in paths and policy.prices
+        if isinstance(value, RetryClass):
+            return meaning(value.when), value.max_attempts, value.initial_backoff, value.max_backoff
+        if isinstance(value, Template):
+            return meaning(value.parts)
+        return [meaning(each) for each in value] if isinstance(value, tuple) else value
+
+    def of_tool(tool: str) -> object:
+        settings = {each: meaning(setting.value) for each, setting in policy.tool(tool).settings.items()}
+        settings["retry"] = meaning(policy.tool(tool).retry)
+        return {each: value for each, value in settings.items() if each.startswith(key)}
+
+    table, _, key = name.partition(".")
+    if name == CUT_SHORT:
+        return policy.revision
+    if not key:
+        return [meaning((r.on, r.action, r.tools, r.when, r.hint, r.dlq)) for r in policy.rules if r.id == name]
+    if table == "tools":
+        return {tool: of_tool(tool) for tool in tools}
+    if table == "retry":
+        return meaning(policy.retry.get(key))
+    value, budget = meaning(getattr(getattr(policy, table), key)), policy.budget
+    if table == "budget":
+        return value, budget.on_exhausted, budget.summary_tokens, budget.dlq, key == "max_cost_usd" and policy.prices
+    return value

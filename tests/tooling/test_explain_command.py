@@ -86,5 +86,15 @@ def test_a_stored_run_shows_the_values_of_each_turn():
     write("p.toml", "version = 1\n" + rule("tool_error", "trip", "error.status == 500"))
     output = policyloop("explain", "p.toml", write("h.json", json.dumps(outcome.messages)), "--turn", "2").output
     assert "not judged  it (trip)" in output
-    assert 'error.status is "(unknown)"' in output
+    assert "error.status is unknown" in output
     assert "turn 1" not in output
+    assert "reaches turn 3" in policyloop("explain", "p.toml", "h.json", "--turn", "9").output
+
+
+def test_a_decision_follows_the_rules_that_led_to_it():
+    outcome = Driver()([[call("pay"), call("read")], "Done."], [Tool(lambda: "ok", name) for name in ("pay", "read")])
+    write("p.toml", rule("tool_call", "feedback", "tool.name == 'pay'"))
+    lines = policyloop("explain", "p.toml", write("h.json", json.dumps(outcome.state))).output.splitlines()
+    starts = ["turn 1, on tool_call pay", "=> turn 1: feedback pay", "turn 1, on tool_call read", "turn 1, on turn"]
+    unindented = [line for line in lines[1:] if line[0] != " "]
+    assert [line[: len(start)] for line, start in zip(unindented, starts, strict=False)] == starts

@@ -67,8 +67,9 @@ def test_real_successful_runs_are_left_alone_by_default_and_not_by_strict(shared
         lines([LOOP, {"messages": FINE}]),
         json.dumps([{"messages": LOOP}, FINE], indent=2),
         json.dumps(LOOP, indent=2) + "\n\n" + json.dumps({"messages": FINE}, indent=2),
+        lines(*LOOP, FINE),
     ],
-    ids=["lines", "lines of objects", "array", "indented array", "indented documents"],
+    ids=["lines", "lines of objects", "array", "indented array", "indented documents", "a message on each line"],
 )
 def test_every_layout_gives_the_same_result_and_places(text, save):
     clean = policyloop("replay", DEFAULT, write("runs.json", text)).output
@@ -89,6 +90,7 @@ def test_the_report():
         "        1  warn repeated-failure-hint",
         "Not judged, since the record cannot tell (runs):",
         "        3  budget.max_duration",
+        "        3  model.retry",
     ]
 
 
@@ -103,6 +105,90 @@ def test_against_shows_only_changes_and_check_fails_on_them():
     assert [policyloop("replay", STRICT, path, "--check", *more).exit_code for more in checks] == [1, 0, 1]
 
 
+def check(new, old, value):
+    write("new.toml", f"version = 1\n{new}")
+    write("old.toml", f"version = 1\n{old}")
+    write("h.json", lines(value))
+    return policyloop("replay", "new.toml", "h.json", "--against", "old.toml", "--check")
+
+
+@pytest.mark.parametrize(
+    ("policy", "before", "after", "name"),
+    [
+        (rule("turn", "trip", "run.cost_usd > X"), "9.0", "0.1", "it"),
+        ("params.cap = X\n" + rule("turn", "trip", "run.cost_usd > params.cap"), "9.0", "0.1", "it"),
+        ("context.cap = X\n" + rule("turn", "trip", "run.total_tokens > context.cap"), "9", "1", "it"),
+        (rule("tool_error", "X", "error.status == 500"), "summarize", "trip", "it"),
+        ("X", rule("tool_error", "trip", "error.status == 500"), "", "it"),
+        ("X", "", "budget.max_total_tokens = 1", "budget.max_total_tokens"),
+        ("X", "", "budget.max_depth = 1", "budget.max_depth"),
+        ('budget.max_duration = "X"', "1h", "1s", "budget.max_duration"),
+        ("budget.max_cost_usd = 1\nprices.a = { input_mtok = X, output_mtok = 1 }", "1", "9", "budget.max_cost_usd"),
+        ("X", 'tools.pay.timeout = "1s"', "", "tools.timeout"),
+        ('tools.pay.breaker = { failures = X, cooldown = "1s" }', "9", "1", "tools.breaker"),
+        ('tools.pay.on_unknown = "X"', "refuse", "warn", "tools.on_unknown"),
+        ("tools.pay.retry = X", '["transient"]', "[]", "tools.retry"),
+        ("retry.transient.max_attempts = X", "4", "1", "model.retry"),
+    ],
+)
+def test_check_fails_on_an_edit_that_the_record_cannot_judge(policy, before, after, name):
+    old, new, record = policy.replace("X", before), policy.replace("X", after), history(1, failing=True)
+    result = check(new, old, record)
+    assert (result.exit_code, result.output.splitlines()[-1]) == (1, f"Edited, but not judged: {name}.")
+    assert check(f"# Moved down.\ntools.unused.timeout = '1s'\n{old}", old, record).exit_code == 0
+
+
+@pytest.mark.parametrize(
+    ("new", "line"),
+    [
+        ('hints.repeated-failure = "Stop it."', "+ turn 2: warn [repeated-failure-hint] Stop it."),
+        ('budget = { max_turns = 2, dlq = "default" }', "+ turn 2: summarize [budget.max_turns] dlq=default"),
+    ],
+)
+def test_another_hint_or_target_is_a_change(new, line):
+    result = check(new, "budget.max_turns = 2", LOOP)
+    assert result.exit_code == 1
+    assert line in result.output
+
+
+def test_check_does_not_vouch_for_a_stop_or_for_turns_that_it_could_not_judge():
+    write("p.toml", "budget.max_cost_usd = 1\n" + rule("turn", "trip", "run.total_tokens > 1"))
+    result = policyloop("replay", "p.toml", write("h.json", lines(FINE)), "--check")
+    assert result.exit_code == 1
+    assert "Could stop a run, but not judged: budget.max_cost_usd, it." in result.output
+    assert policyloop("replay", DEFAULT, "h.json", "--check").exit_code == 0
+
+    gap = [*LOOP[:2], {"role": "user", "content": []}, *LOOP[3:]]
+    assert "not judged: (turns after a missing result)" in check("budget.max_turns = 2", "", gap).output
+
+
+def test_a_history_as_an_sdk_dumps_it():
+    messages = [{"role": "system", "content": "Be brief."}, *history(9, failing=True)]
+    messages[2] |= {"tool_calls": None, "stop_reason": "tool_use", "usage": {"input_tokens": 1}}
+    messages[-1]["content"] = None
+    run = under("", {"id": None, "messages": messages, "tools": None, "context": None})
+    assert (run["id"], run["rule"], run["turn"]) == ("", *BOTH[0])
+    assert under("", [*FINE[:-1], {**FINE[-1], "stop_reason": "max_tokens"}])["status"] == "truncated"
+
+
+def test_a_reminder_beside_results_begins_no_new_run_but_a_prompt_after_a_break_does():
+    reminded = history(9, failing=True)
+    for message in reminded[2::2]:
+        message["content"].append({"type": "text", "text": "Remember the task."})
+    assert endings(DEFAULT, write("h.json", lines(reminded))) == BOTH[:1]
+
+    run = Driver()
+    went_on = run(["Done."], messages=[*FINE[:2], {"role": "user", "content": "Never mind."}]).messages
+    assert endings(DEFAULT, write("h.json", lines(went_on))) == [("", 1), ("model.end_turn", 1)]
+
+
+def test_a_record_cannot_forge_a_line_of_the_report():
+    output = policyloop("replay", DEFAULT, "-", input=lines({"id": "a\nStopped: 0.", "messages": LOOP})).output
+    assert output.startswith(
+        "-:1: a Stopped: 0. summarized by repeated-failure in turn 3 of 10, 6 saved\nReplayed 1 run:"
+    )
+
+
 @pytest.mark.parametrize(
     ("bad", "message"),
     [
@@ -113,8 +199,11 @@ def test_against_shows_only_changes_and_check_fails_on_them():
         (b"[" * 300 + b"]" * 300, "limit of 200 levels"),
         (b"[" * 200_000, "limit of 200 levels"),
         (b"7", "neither a letter nor a history"),
-        (b'[{"role": "tool", "content": "ok"}]', "messages[0] needs a `role`"),
-        (b'[{"role": "assistant", "content": [{"type": "tool_use"}]}]', "messages[0].content"),
+        (b'[{"role": "human", "content": "ok"}]', "messages[0] needs a `role`"),
+        (b'[{"role": "tool", "content": "ok"}]', "messages[0] is in OpenAI's format"),
+        (b'[{"role": "assistant", "content": null, "tool_calls": [{}]}]', "messages[0] is in OpenAI's format"),
+        (b'[{"role": "assistant"}]', "messages[0].content is missing"),
+        (b'[{"role": "assistant", "content": [{"type": "tool_use"}]}]', "has a tool_use block with no `id`"),
         (b'[{"role": "user", "content": "Hello."}]', "no reply"),
         (b'{"version": 9, "first_id": "dl_1"}', "upgrade policyloop"),
     ],
@@ -190,7 +279,7 @@ def test_limits_and_settings_that_cannot_be_judged_are_named():
     assert run["status"] == "completed"
     assert run["not_judged"] == [
         *("budget.max_cost_usd", "budget.max_duration", "budget.max_total_tokens"),
-        *("retry.rate_limited", "retry.transient", "tools.idempotency_key", "tools.timeout"),
+        *("model.retry", "tools.idempotency_key", "tools.retry", "tools.timeout"),
     ]
 
 

@@ -9,7 +9,9 @@ from policyloop import Decision, Tool, ToolError
 from policyloop.testing import api_error, call, reply
 from policyloop.tooling.recording import Hints, read
 from policyloop.tooling.replay import Replayer
+from tests.support.proxy import through_proxy
 from tests.support.runs import Driver, engine_for, rule
+from tests.tooling.invoke import policyloop
 
 TOOLS = """
 context.tenant = { type = "string" }
@@ -157,6 +159,16 @@ def test_a_letter_tells_what_a_new_policy_asks_about():
     outcome = Driver()([call("pay"), call("pay"), "Done."], [pay])
     [run] = replayed(engine_for(rule("tool_error", "trip", "error.status == 402")).policy, outcome.state)
     assert (run.status, run.turn, run.turns_saved, run.not_judged) == ("tripped", 1, 2, [])
+
+
+def test_a_letter_of_the_proxy_stops_where_the_proxy_did():
+    def pay():
+        raise ToolError("No.")
+
+    engine = engine_for(rule("tool_call", "trip", "call.prior_failures == 2"))
+    decided, _ = through_proxy(engine, [call("pay")] * 3, [pay])
+    [run] = replayed(engine.policy, json.loads(policyloop("dlq", "export").stdout))
+    assert [f"{each.action} {each.rule}" for each in run.decisions] == decided
 
 
 def test_a_model_with_no_price_leaves_cost_unjudged():

@@ -81,6 +81,7 @@ def test_every_expectation_can_fail(expect):
         (EVENT + 'expect.rule = "big"\nrun.history = [{}]', "has no `tool`"),
         ('on = "tool_error"\ntool = "a"\nexpect.rule = "big"', "has no `error`"),
         ('expect.rule = "big"', "is neither an event nor a run"),
+        ('turns = [{}, { calls = [{ tool = "a" }] }]\nexpect.ran = []', "the turns after it are never played"),
         ('turns = [{ takes = 5 }]\nexpect.rule = "big"', "5:20: error[bad-value]"),
         ('turns = [{ times = 10_001 }]\nexpect.rule = "big"', "10000"),
         ('turns = [{ calls = [{ tool = "a", result = 1, error = {} }] }]\nexpect.turns = 2', "cannot go with `error`"),
@@ -117,6 +118,29 @@ def test_no_tests_is_a_failure_and_a_missing_path_is_wrong_usage():
     assert [policyloop("test", path).exit_code for path in (".", "p.toml", "absent")] == [1, 1, 2]
     write("p.test.toml", "version = 1")
     assert "the file has no case" in policyloop("test").output
+
+
+def test_a_path_with_no_test_fails_even_beside_one_that_passes():
+    files(EVENT + 'expect.rule = "big"')
+    for path in (write("untested.toml", BIG), write("p.tests.toml", "[[cases]]"), write("empty/a.txt", "")[:5]):
+        result = policyloop("test", "p.toml", path)
+        assert result.exit_code == 1
+        assert f"{path}:1: ERROR has no test" in result.output
+
+
+def test_a_broken_rule_is_found_even_when_a_later_stop_hides_it():
+    files(
+        EVENT + 'expect.rule = "it"', rule("tool_call", "trip", "call.input.absent", id="a") + rule("tool_call", "trip")
+    )
+    assert [each["actual"] for each in as_json("test")["cases"][0]["differences"]] == [["a"]]
+
+
+def test_junit_is_red_whenever_the_command_is():
+    files(EVENT + 'expect.rule = "big"', BIG + rule("turn", "trip"))
+    write("untested.toml", BIG)
+    for arguments in (["--coverage", "100"], ["untested.toml"]):
+        assert policyloop("test", "--junit", "reports/out.xml", *arguments).exit_code == 1
+        assert ElementTree.parse("reports/out.xml").getroot().get("errors") == "1"
 
 
 def test_coverage_counts_untested_policies_and_a_shared_file_once():
