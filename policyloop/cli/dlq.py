@@ -9,7 +9,7 @@ from policyloop.cli.common import Problem, echo, echo_json, output_format
 from policyloop.cli.dlq_options import letters, marks, moment, private_file, table, when, with_filters, with_store
 from policyloop.cli.dlq_redrive import redrive
 from policyloop.cli.dlq_report import report
-from policyloop.dlq import Store, StoreError, triage
+from policyloop.dlq import Letter, Store, StoreError, triage
 from policyloop.dlq.courier import deliver
 from policyloop.dlq.letter import encode
 from policyloop.dlq.triage import Filter
@@ -38,11 +38,11 @@ def list_letters(
     keys = [key.strip() for option in group_by for key in option.split(",")]
     if keys:
         try:
-            groups = triage.count(store, chosen, keys).most_common()
+            groups = triage.count(store, chosen, keys).most_common(limit)
         except ValueError as error:
             raise Problem(str(error)) from None
-        found = [{"count": number, **dict(zip(keys, group, strict=True))} for group, number in groups[:limit]]
-        heading, rows = ["count", *keys], ([str(number), *group] for group, number in groups[:limit])
+        found = [{"count": number, **dict(zip(keys, group, strict=True))} for group, number in groups]
+        heading, rows = ["count", *keys], ([str(number), *group] for group, number in groups)
     else:
         listings = triage.find(store, chosen, limit)
         found = [listing._asdict() for listing in listings]
@@ -81,14 +81,6 @@ def show(store: Store, letter_id: str, full: bool, output_format: str) -> None:
     if output_format == "json":
         echo_json(letter)
         return
-    heading = {"created": f"{when(letter['created_at'])} UTC", **facts(letter)}
-    chain = triage.find(store, Filter(first_id=[letter["first_id"]]))
-    for one in chain:
-        if one.id == letter["id"]:
-            owed = f"owed to {one.deliver_to}\n{one.delivery_error}".strip() if one.deliver_to else ""
-            heading = {"state": _state(one), **heading, "note": one.note, "delivery": owed}
-    if len(chain) > 1:
-        heading["chain"] = "\n".join(f"{one.id} {one.state} {one.rule}" for one in reversed(chain))
 
     def line(label: str, text: str, colour: str | None = None) -> None:
         # The bar runs down every line, so that a message cannot pass for an entry of its own.
@@ -96,7 +88,7 @@ def show(store: Store, letter_id: str, full: bool, output_format: str) -> None:
         echo((text if full else clip(text, _SHOWN)).replace("\r\n", "\n").replace("\n", f"\n{'':12} | "))
 
     echo(letter["id"], bold=True)
-    for name, value in heading.items():
+    for name, value in _heading(store, letter).items():
         if value:
             line(name, value, "red" if name == "warning" else None)
     echo()
@@ -105,6 +97,19 @@ def show(store: Store, letter_id: str, full: bool, output_format: str) -> None:
             echo(entry.label, bold=True)
         else:
             line(f">> {entry.label}" if entry.kind == "deciding" else entry.label, entry.text, _COLOURS.get(entry.kind))
+
+
+def _heading(store: Store, letter: Letter) -> dict[str, str]:
+    """The letter's own facts, and what the store knows of it."""
+    heading = {"created": f"{when(letter['created_at'])} UTC", **facts(letter)}
+    chain = triage.find(store, Filter(first_id=[letter["first_id"]]))
+    for one in chain:
+        if one.id == letter["id"]:
+            owed = f"owed to {one.deliver_to}\n{one.delivery_error}".strip() if one.deliver_to else ""
+            heading = {"state": _state(one), **heading, "note": one.note, "delivery": owed}
+    if len(chain) > 1:
+        heading["chain"] = "\n".join(f"{one.id} {one.state} {one.rule}" for one in reversed(chain))
+    return heading
 
 
 @command.command()

@@ -102,7 +102,10 @@ def with_filters(*states: str, choose_state: bool = True) -> Callable[[Command],
             )
             function(store=store, chosen=chosen, **options)
 
-        return functools.reduce(lambda wrapped, option: option(wrapped), reversed(declared), with_store(command))
+        decorated = with_store(command)
+        for option in reversed(declared):
+            decorated = option(decorated)
+        return decorated
 
     return decorate
 

@@ -22,8 +22,8 @@ _ENTRY_CHARS = 2000
 _MARKUP_CHARS = 60
 _CAUSES = 5  # one colour each; the rest share a sixth
 _BARS = 72
-_STEPS = {"minute": 60, "5 minutes": 300, "15 minutes": 900, "hour": 3600, "6 hours": 21600, "day": 86400}
-_STEPS |= {"week": 604_800, "30 days": 2_592_000, "year": 31_557_600, "millennium": 31_557_600_000}
+_STEPS = {"a minute": 60, "5 minutes": 300, "15 minutes": 900, "an hour": 3600, "6 hours": 21600, "a day": 86400}
+_STEPS |= {"a week": 604_800, "30 days": 2_592_000, "a year": 31_557_600, "a millennium": 31_557_600_000}
 Cause = tuple[str, str]
 
 
@@ -96,8 +96,7 @@ def _chart(listings: Sequence[Listing], colours: dict[Cause, int]) -> str:
         for slot, bar in bars.items()
     )
     return (
-        f'<p class="dim">Each bar spans {"one " * unit.isalpha()}{unit}. '
-        f"The tallest has {letters(peak)}, from {when(busiest * step)}.</p>"
+        f'<p class="dim">Each bar spans {unit}. The tallest has {letters(peak)}, from {when(busiest * step)}.</p>'
         f'<div class="chart" role="img" aria-label="Letters over time">{columns}</div>'
         f'<p class="axis dim"><span>{when(oldest)}</span><span>{when(newest)} UTC</span></p>'
     )
@@ -114,7 +113,7 @@ def _causes(causes: Counter[Cause], colours: dict[Cause, int]) -> str:
 
 
 def _letter(one: Listing, letter: Letter, colours: dict[Cause, int], room: int) -> str:
-    tags = f'<span class="tag">{one.state}</span>' * (one.state != "open")
+    tags = "" if one.state == "open" else f'<span class="tag">{one.state}</span>'
     tags += "".join(f'<span class="tag warn">{mark}</span>' for mark in marks(one))
     why = _safe(letter["diagnostic"] if one.tool and letter["diagnostic"] else one.reason)
     heading = {"id": one.id, **facts(letter), "note": one.note, "delivery": one.delivery_error}

@@ -7,7 +7,7 @@ import threading
 import time
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from functools import cache
 
 from loguru import logger
@@ -23,29 +23,29 @@ POLL = 1.0
 MAX_BACKOFF = 30.0
 AT_EXIT = 5.0
 _READY = "deliver_to = ? AND lease_until <= NOW AND deliver_at <= NOW + ?"
+_RESERVE = f"UPDATE policyloop_letters SET deliver_at = NOW + ? WHERE id = ? AND {_READY} RETURNING created_at"
+# To the back of the line, so that one bad letter blocks no other.
+_FAILED = "UPDATE policyloop_letters SET deliver_at = NOW, delivery_error = ? WHERE id = ?"
+# Unless it was a checkpoint whose run has gone on meanwhile: then the later state is still owed.
+_SENT = "UPDATE policyloop_letters SET deliver_to = NULL, delivery_error = '' WHERE id = ? AND created_at = ?"
 
 
 def deliver(database: Database, url: str, *, everything: bool = False) -> Iterator[str]:
     """Send a target's due letters over one connection, yielding their ids. The first failure is raised."""
     ready = (redact(url), RESERVED if everything else 0.0)
     due = database.read(f"SELECT id FROM policyloop_letters WHERE {_READY} ORDER BY deliver_at, created_at", *ready)
-    with ExitStack() as stack:
-        send = None
+    with connect(url) as send:
         for (letter_id,) in due:
-            update = "UPDATE policyloop_letters SET {} WHERE id = ?".format
-            reserve = update("deliver_at = NOW + ?") + f" AND {_READY} RETURNING created_at"
-            if not (reserved := database.change(reserve, RESERVED, letter_id, *ready)):
+            if not (reserved := database.change(_RESERVE, RESERVED, letter_id, *ready)):
                 continue
             try:
                 if letter := load(database.read, letter_id):
-                    send = send or stack.enter_context(connect(url))
                     send(letter)
-            except StoreError as error:  # to the back of the line, so that one bad letter blocks no other
-                database.change(update("deliver_at = NOW, delivery_error = ?"), escape(str(error)), letter_id)
+            except StoreError as error:
+                database.change(_FAILED, escape(str(error)), letter_id)
                 raise
-            # Unless it was a checkpoint whose run has gone on meanwhile: then the later state is still owed.
-            sent = update("deliver_to = NULL, delivery_error = ''") + " AND created_at = ?"
-            database.change(sent, letter_id, reserved[0][0])
+            [(created_at,)] = reserved
+            database.change(_SENT, letter_id, created_at)
             yield letter_id
 
 

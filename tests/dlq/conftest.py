@@ -37,7 +37,7 @@ def local():
 
 
 @pytest.fixture
-def dlq(monkeypatch):
+def dlq():
     """Runs `policyloop dlq ...` and checks its exit code."""
 
     def run(*arguments, code=0):
@@ -71,7 +71,9 @@ class Target:
 
     def arrived(self):
         if self.is_queue:
-            self._arrived |= {letter_id: json.loads(body) for letter_id, body in self._server.take(self.url)}
+            taken = [(letter_id, json.loads(body)) for letter_id, body in self._server.take(self.url)]
+            # Of two with one id, the later one counts, in whichever order they came.
+            self._arrived = dict(sorted([*self._arrived.items(), *taken], key=lambda pair: pair[1]["created_at"]))
             return self._arrived
         with closing(Store(self.url)) as store:
             return {one.id: letter for one, letter in triage.read(store, triage.find(store, triage.Filter()))}

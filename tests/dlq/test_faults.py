@@ -15,7 +15,7 @@ import pytest
 
 from policyloop.dlq import PROCESS_DIED, Store, check, triage
 from tests.dlq import shop
-from tests.dlq.letters import eventually, states
+from tests.dlq.letters import eventually, lapse, states
 
 TRIPS, LETTERS = (1000, 3000) if os.environ.get("CI") == "true" else (300, 300)  # the full size takes minutes
 REDRIVE_ALL = ("redrive", "--app", "tests.dlq.shop:resume", "--include-unknown-writes")
@@ -94,18 +94,18 @@ def test_trips_with_writers_killed_and_targets_down(local, make_target, spawn, d
 
 def test_four_workers_redrive_while_one_is_killed(postgres, spawn, dlq, tmp_path, monkeypatch):
     monkeypatch.setenv("POLICYLOOP_STORE", postgres.new_database())
-    shop.set_up(tmp_path, monkeypatch, checkpoints=False)
+    shop.set_up(tmp_path, monkeypatch, checkpoints=False, lease="1h")  # so that no slow worker is taken for dead
     first_ids = {shop.run(order).dead_letter_id for order in range(LETTERS)}
     shop.file("outage").unlink()
     workers = [spawn(shop.redrive) for _ in range(4)]
     eventually(lambda: len(shop.lines("ledger")) > LETTERS * 1.3, seconds=300)
     workers[0].kill()
     for worker in workers:
-        worker.join(300)
+        worker.join(1200)
     assert [worker.exitcode for worker in workers] == [-9, 0, 0, 0]
 
     with closing(Store()) as store:
-        wait_for_leases(store)
+        lapse(store)
         last = dlq.json(*REDRIVE_ALL)["counts"]
         assert set(last) <= {"completed"}
         assert set(states(store).values()) == {"resumed"}

@@ -41,22 +41,23 @@ def check_target(url: str) -> None:
 @contextmanager
 def connect(url: str, *, stored: bool = True) -> Iterator[Callable[[Letter], None]]:
     """A function that sends a letter, or raises StoreError."""
-    try:
-        target = _target(url)
-    except ValueError as error:
-        raise StoreError(f"cannot deliver to {redact(url)}: {error}") from None
+    target: Target | None = None
 
     def send(letter: Letter) -> None:
+        nonlocal target
         try:
+            target = target or _target(url)
             target.send(letter, stored=stored)
         except Exception as error:
-            raise StoreError(f"cannot deliver to {redact(url)}: {describe(error, expand(url))}") from None
+            why = describe(error, expand(url)) if target else error
+            raise StoreError(f"cannot deliver to {redact(url)}: {why}") from None
 
     try:
         yield send
     finally:
-        with suppress(Exception):  # what was confirmed stays delivered
-            target.close()
+        if target:
+            with suppress(Exception):  # what was confirmed stays delivered
+                target.close()
 
 
 def deliver_now(letter: Letter, url: str) -> None:
