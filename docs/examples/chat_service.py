@@ -147,7 +147,7 @@ def create_app(client=None, policy=None, tokens=None):
         tenant = tenants[name]
         chat = idle_chat(tenant, chat_id)
         if chat.pending:
-            raise HTTPException(409, "A refund is waiting for your answer.")
+            raise HTTPException(409, {"pending": questions(chat)})  # so that a page that lost them can ask again
         context = {"tenant": name, "approval_above_usd": tenant.approval_above_usd}
         messages = [{"role": "user", "content": message.text}]
         options = {"previous": chat.state, "context": context, "deps": tenant, **REQUEST}

@@ -192,9 +192,14 @@ def test_the_page_shows_markup_as_text_and_takes_an_approval(service, tmp_path):
       type("\\x3cimg src=x>");
       await idle();
       type("refund A-2 800");
-      await when(() => document.querySelector(".approve"));
-      document.querySelector(".approve").click();
-      await idle();
+      for (const token of ["expired", "key-tenant-0"]) {  // an answer that is lost is asked for again
+        await when(() => document.querySelector(".approve"));
+        $("token").value = token;
+        document.querySelector(".approve").click();
+        await idle();
+        $("token").value = "key-tenant-0";
+        if (token === "expired") type("hello?");
+      }
       fetch("/done");
     })();
     </script>"""
@@ -207,4 +212,5 @@ def test_the_page_shows_markup_as_text_and_takes_an_approval(service, tmp_path):
     command = [browser, *flags, "--dump-dom", f"{service.url}/used"]
     dom = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
     assert "<img" not in dom
+    assert '<p class="notice">Unknown token.</p>' in dom
     assert dom.count('<p class="model">&lt;img src=x&gt;</p>') == dom.count('<p class="model">Refunded.</p>') == 1
