@@ -35,34 +35,41 @@ if TYPE_CHECKING:
 def command(
     server: tuple[str, ...], policy: str, pairs: tuple[str, ...], headers: tuple[str, ...], output_format: str
 ) -> None:
-    """Serve an MCP server over stdio, with a policy in front of its tools. Decisions go to stderr."""
+    """Serve an MCP server over stdio, with a policy in front of its tools.
+
+    Decisions go to stderr. An edit of the policy takes effect without a restart.
+    """
     from policyloop import Decision, Engine, PolicyError, StoreError, ToolError
 
     def report(event: object) -> None:
         if isinstance(event, Decision):
             echo(json.dumps(vars(event)) if output_format == "json" else f"policyloop: {event}", err=True)
 
+    def warn(text: str) -> None:
+        echo(json.dumps({"warning": text}) if output_format == "json" else f"policyloop: warning: {text}", err=True)
+
     try:
         from policyloop.integrations.mcp_proxy import Proxy
-        from policyloop.integrations.mcp_runs import unhonoured
         from policyloop.integrations.mcp_server import address_of
 
         address = address_of(server[0] if len(server) == 1 and not shutil.which(server[0]) else server)
         if not isinstance(address, str):
             address.env = dict(os.environ)  # the host chose it for the server
-        with Engine.from_file(policy) as engine:
-            for warning in unhonoured(engine.policy):
-                echo(f"policyloop: warning: {warning}", err=True)
+        with Engine.from_file(policy, watch=True) as engine:
             context, sent = parse_context(pairs, engine.policy), dict(map(_header, headers))
-            proxy = Proxy(engine, address, _writer(), context=context, headers=sent, on_event=report)
-            logging.getLogger("mcp").addHandler(_OneLine(logging.WARNING))
+            proxy = Proxy(engine, address, _writer(), context=context, headers=sent, on_event=report, warn=warn)
+            logging.getLogger("mcp").addHandler(_Relay(lambda text: warn(proxy.scrub(text))))
             asyncio.run(_serve(proxy))
     except (ImportError, PolicyError, StoreError, ToolError, ValueError) as error:
         raise Problem(str(error)) from None
 
 
 async def _serve(proxy: "Proxy") -> None:
-    loop, over = asyncio.get_running_loop(), asyncio.Event()
+    from mcp.client import stdio
+
+    # A host kills us two seconds after its SIGTERM, and the SDK would take four to end a server that will not go.
+    stdio.PROCESS_TERMINATION_TIMEOUT, stdio.FORCE_KILL_TIMEOUT = 1.0, 0.5
+    loop, input_ended = asyncio.get_running_loop(), asyncio.Event()
 
     def read() -> None:  # from its own copy of stdin: a thread that is blocked in `sys.stdin` aborts the exit
         with suppress(RuntimeError), os.fdopen(os.dup(0), "rb") as lines:
@@ -70,15 +77,21 @@ async def _serve(proxy: "Proxy") -> None:
                 for line in lines:
                     if line.strip():
                         loop.call_soon_threadsafe(proxy.take, line.removeprefix(codecs.BOM_UTF8))
-            loop.call_soon_threadsafe(over.set)
+            loop.call_soon_threadsafe(input_ended.set)
 
-    for number in (signal.SIGTERM, signal.SIGINT):
-        with suppress(NotImplementedError):  # on Windows
-            loop.add_signal_handler(number, over.set)
-    try:
+    async def serve() -> None:
         await proxy.start()
         threading.Thread(target=read, name="policyloop-stdin", daemon=True).start()
-        await over.wait()
+        await input_ended.wait()
+        await proxy.drain()
+
+    serving = asyncio.create_task(serve())
+    if os.name == "posix":
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            loop.add_signal_handler(number, serving.cancel)
+    try:
+        with suppress(asyncio.CancelledError):
+            await serving
     finally:
         await proxy.close()
 
@@ -106,8 +119,12 @@ def _header(text: str) -> tuple[str, str]:
     return name.strip(), value
 
 
-class _OneLine(logging.Handler):
-    """The SDK logs a traceback for each line of noise from a server."""
+class _Relay(logging.Handler):
+    """The SDK's warnings, without their tracebacks."""
+
+    def __init__(self, warn: Callable[[str], None]) -> None:
+        super().__init__(logging.WARNING)
+        self._warn = warn
 
     def emit(self, record: logging.LogRecord) -> None:
-        echo(f"policyloop: {record.getMessage()}", err=True)
+        self._warn(record.getMessage())

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import math
-import os
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -17,10 +16,10 @@ from policyloop.core.classify import classify
 from policyloop.core.conversation import blocks_of
 from policyloop.core.decision import PendingCall
 from policyloop.core.fault import ToolError
-from policyloop.core.scrub import Scrubber, secret_values
 from policyloop.engine import Engine
-from policyloop.integrations.mcp_runs import NotACall, Runs, Stopped
-from policyloop.integrations.mcp_server import Server, content_of, effect_of, listed
+from policyloop.integrations.mcp_run import NotACall, Stopped
+from policyloop.integrations.mcp_runs import Runs
+from policyloop.integrations.mcp_server import Server, address_of, content_of, effect_of, listed, secrets_of
 from policyloop.integrations.mcp_upstream import CANCELLED, Link, Upstream, modern_meta, new_id
 from policyloop.loop.events import Listener
 from policyloop.loop.functions import CallContext
@@ -30,7 +29,7 @@ from policyloop.loop.tools import Tool
 from mcp import MCPError, types
 
 _LISTING_SECONDS = 30
-_PARTING_SECONDS = 1  # hosts allow a server two before they signal it
+PARTING_SECONDS = 3
 _CANNOT_ASK = "The call was not run. It needs a person's approval, and this host cannot ask for it."
 _APPROVAL = "policyloop-approval-"
 # Errors by which a server asks something of the host, such as a login, before it will act.
@@ -65,11 +64,12 @@ class Proxy:
         context: Mapping[str, Any] | None = None,
         headers: Mapping[str, str] | None = None,
         on_event: Listener | None = None,
+        warn: Callable[[str], None],
     ) -> None:
         self._to_host = to_host
-        self._upstream = Upstream(server, headers, self._from_server)
-        self._runs = Runs(engine, context, on_event)
-        self._scrubber = Scrubber(secret_values(os.environ), engine.policy.redact)
+        address = address_of(server)
+        self._upstream = Upstream(address, headers, self._from_server)
+        self._runs = Runs(engine, context, on_event, warn, secrets_of(address, headers))
         self._requests: dict[str | int, asyncio.Task[None]] = {}
         self._questions: dict[str, asyncio.Future[Json]] = {}
         self._approved: dict[str, tuple[str, bool]] = {}  # by tool: the answer for a call that the host will send again
@@ -81,9 +81,17 @@ class Proxy:
         """Raises `ToolError` if the server's command cannot be started."""
         await self._upstream.get()
 
+    def scrub(self, text: str) -> str:
+        return self._runs.scrubber.text(text)
+
+    async def drain(self) -> None:
+        """Wait for the requests under way, for as long as answers keep coming."""
+        while requests := set(self._requests.values()):
+            done, _ = await asyncio.wait(requests, timeout=PARTING_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+            if not done:
+                return
+
     async def close(self) -> None:
-        if self._requests:
-            await asyncio.wait(self._requests.values(), timeout=_PARTING_SECONDS)
         await self._runs.close()
         for task in self._requests.values():
             task.cancel()
@@ -94,10 +102,11 @@ class Proxy:
         try:
             message = types.jsonrpc_message_adapter.validate_json(line).model_dump(exclude_unset=True)
         except ValueError:
-            id = None
+            id, code = None, types.PARSE_ERROR
             with suppress(ValueError, LookupError, TypeError, RecursionError):
-                id = json.loads(line)["id"]
-            self._reply(id, _error(types.INVALID_REQUEST, "Each line must be one JSON-RPC message, in UTF-8."))
+                value, code = json.loads(line), types.INVALID_REQUEST
+                id = value["id"]
+            self._reply(id, _error(code, "Each line must be one JSON-RPC message, in UTF-8."))
             return
         self._route(message)
 
@@ -130,15 +139,14 @@ class Proxy:
 
     async def _respond(self, id: str | int, method: str, params: Json) -> None:
         try:
-            response = {
-                "result": await (self._call(params) if method == "tools/call" else self._pass(id, method, params))
-            }
+            result = await (self._call(params) if method == "tools/call" else self._pass(id, method, params))
+            response = {"result": result}
         except NotACall as detour:
             response = detour.response
         except MCPError as error:
             response = {"error": error.error.model_dump(exclude_none=True)}
         except Exception as error:
-            response = _error(types.INTERNAL_ERROR, self._scrubber.text(classify(error, time.time()).message))
+            response = _error(types.INTERNAL_ERROR, self.scrub(classify(error, time.time()).message))
         self._reply(id, response)
 
     async def _pass(self, id: str | int, method: str, params: Json) -> Json:
@@ -178,19 +186,20 @@ class Proxy:
         media = [block for block in content if "text" not in block.get("resource", block)]
         if call.status != "ok":
             refusal = _refusal(call.result()["content"], exchange.params)
-            kept: Json = {
-                key: self._scrubber.value(result[key]) for key in ("structuredContent", "_meta") if key in result
-            }
-            return {**kept, **refusal, "content": refusal["content"] + media}
+            kept = {key: result[key] for key in ("structuredContent", "_meta") if key in result}
+            return {**self._runs.scrubber.value(kept), **refusal, "content": refusal["content"] + media}
         if (text := text_of(call.content)) != exchange.text and len(exchange.text) > call.policy.max_result_chars:
             content = [*blocks_of(text), *media]
         elif not call.notes:
             return result
         return {**result, "content": [*content, *({"type": "text", "text": note} for note in call.notes)]}
 
+    def _knows(self, name: str) -> bool:
+        return self._listed_by is not None and self._listed_by is self._upstream.live and name in self._names
+
     async def _know_tools(self, params: Json) -> None:
         """A server that has died is started here, where the wait is not charged to the tool's timeout."""
-        if self._listed_by and self._listed_by is self._upstream.live and params["name"] in self._names:
+        if self._knows(params["name"]):
             return
         meta = {"_meta": modern_meta(params)} if modern_meta(params) else {}
 
@@ -202,11 +211,7 @@ class Proxy:
 
         try:
             async with asyncio.timeout(_LISTING_SECONDS), self._listing:
-                if (
-                    not self._listed_by
-                    or self._listed_by is not self._upstream.live
-                    or params["name"] not in self._names
-                ):
+                if not self._knows(params["name"]):  # another call may have listed them meanwhile
                     await self._upstream.send(list_from, math.inf)
         except Exception as error:
             if isinstance(error, TimeoutError) and not self._names:

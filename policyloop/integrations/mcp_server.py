@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import json
+import logging
 import os
 import re
 import shlex
@@ -19,6 +20,7 @@ from pydantic import ValidationError
 from policyloop.core.call import Json, text_of
 from policyloop.core.classify import classify
 from policyloop.core.fault import ToolError
+from policyloop.core.scrub import secret_values
 from policyloop.policy.variables import Effect
 
 try:
@@ -31,7 +33,8 @@ except ImportError as error:
 
 T = TypeVar("T")
 R = TypeVar("R")
-Server = str | Sequence[str] | StdioServerParameters
+Address = str | StdioServerParameters
+Server = Address | Sequence[str]
 
 START_SECONDS = 120  # `npx` and `uvx` may have a download to do
 NOTICE_SECONDS = 5
@@ -40,7 +43,18 @@ _MAX_EVENT_BYTES = 64 * 2**20
 _IMAGES = ("image/jpeg", "image/png", "image/gif", "image/webp")
 
 
-def address_of(server: Server) -> str | StdioServerParameters:
+def _without_the_line(record: logging.LogRecord) -> bool:
+    """The SDK logs a traceback for each line of noise from a server, which quotes the line and any secret in it."""
+    if record.exc_info and isinstance(record.exc_info[1], ValidationError):
+        record.exc_info = None
+    return True
+
+
+for _transport in ("stdio", "streamable_http"):
+    logging.getLogger(f"mcp.client.{_transport}").addFilter(_without_the_line)
+
+
+def address_of(server: Server) -> Address:
     """A URL, or a command to start."""
     if isinstance(server, StdioServerParameters):
         return server
@@ -54,8 +68,16 @@ def address_of(server: Server) -> str | StdioServerParameters:
     return StdioServerParameters(command=words[0], args=words[1:])
 
 
+def secrets_of(address: Address, headers: Mapping[str, str] | None) -> list[str]:
+    """The credentials that a server is given, and may quote in an error."""
+    words = [address] if isinstance(address, str) else address.args
+    # Each word is named by the one before it, as in `--api-key VALUE`; a header's value is what follows "Bearer".
+    named = [*zip(["", *words], words, strict=False), *(headers or {}).items()]
+    return [secret for name, value in named for secret in secret_values({name.strip("-"): value.rpartition(" ")[2]})]
+
+
 @asynccontextmanager
-async def transport(address: str | StdioServerParameters, headers: Mapping[str, str] | None) -> AsyncIterator[Any]:
+async def transport(address: Address, headers: Mapping[str, str] | None) -> AsyncIterator[Any]:
     """The streams to read from and write to. Timeouts are the policy's to set, so a read has none."""
     if not isinstance(address, str):
         async with stdio_client(address, errlog=sys.__stderr__ or sys.stderr) as streams:

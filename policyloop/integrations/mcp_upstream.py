@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from policyloop.core.call import Json
-from policyloop.integrations.mcp_server import Connection, Server, address_of, transport
+from policyloop.integrations.mcp_server import Address, Connection, transport
 
 # isort: split
 from mcp import MCPError, types
@@ -124,10 +124,10 @@ class Link:
 class Upstream(Connection[Link]):
     """A server that is started again is greeted as the host greeted the first."""
 
-    def __init__(self, server: Server, headers: Mapping[str, str] | None, to_host: Callable[[Json], None]) -> None:
+    def __init__(self, address: Address, headers: Mapping[str, str] | None, to_host: Callable[[Json], None]) -> None:
         super().__init__(self._relay)
         self.handshake: Json | None = None
-        self._address, self._headers, self._to_host = address_of(server), headers, to_host
+        self._address, self._headers, self._to_host = address, headers, to_host
 
     async def _relay(self, opened: Callable[[Link], None]) -> None:
         link = Link(isinstance(self._address, str))

@@ -8,7 +8,7 @@ from pathlib import Path
 from policyloop.policy.draft import Draft
 from policyloop.policy.expressions import ANYWHERE
 from policyloop.policy.findings import PolicyError, in_order
-from policyloop.policy.layers import DEFAULT, Layers
+from policyloop.policy.layers import Layers
 from policyloop.policy.model import Budget, Mcp, ModelPolicy, Policy, Recovery, nest
 from policyloop.policy.rules import compile_rules
 from policyloop.policy.tools import compile_patterns, compile_retry
@@ -60,7 +60,7 @@ def assemble(draft: Draft) -> Policy:
         params=draft.params,
         context=draft.context,
         budget=Budget(**nest(budget)),
-        own_budget=frozenset(name for name, setting in budget.items() if setting.place.file != DEFAULT),
+        own_budget=frozenset(name for name, each in budget.items() if not each.place.file.startswith("builtin:")),
         model=ModelPolicy(
             retry=tuple(retry[name] for name in draft.classes(model["retry"]).value if name in retry),
             cache=model["cache"].value,

@@ -146,7 +146,7 @@ class Policy:
     params: dict[str, Any]
     context: Mapping[str, ContextValue]
     budget: Budget
-    own_budget: frozenset[str]  # the [budget] keys that are not builtin:default's
+    own_budget: frozenset[str]  # the [budget] keys that no built-in policy set
     model: ModelPolicy
     recovery: Recovery
     mcp: Mcp

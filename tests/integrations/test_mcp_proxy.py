@@ -9,6 +9,7 @@ import threading
 
 import pytest
 
+from policyloop import Engine
 from policyloop.core.call import MAY_HAVE_LANDED
 from policyloop.integrations import mcp_runs, mcp_server
 from policyloop.integrations.mcp_runs import unhonoured
@@ -17,6 +18,8 @@ from tests.support.proxy import BARE, SHOP, free_port, hosting, lines_of, servin
 from tests.support.runs import READS, Shop, assert_sendable, engine_for, results, rule
 
 IDLE = 300
+SECRET = "q8Zr2LmX0pTn5Vb7"
+ONCE = rule("tool_call", "feedback", "run.history.exists(c, c.ok && c.tool == 'charge' && c.input == call.input)")
 
 
 def in_loop(test):
@@ -45,27 +48,77 @@ def held_shop():
 
 
 @in_loop
-async def test_a_stop_leaves_a_letter_and_lapses_however_often_the_host_calls():
-    """With field case 35: the failures are flagged results."""
-    engine, shop = engine_for(), Shop(*[ValueError("No such key.")] * 3)
+async def test_a_trip_stops_every_call_and_lapses_however_often_the_host_calls():
+    engine, shop = engine_for(rule("tool_call", "trip", tools=["charge"])), Shop()
     async with hosting(engine, shop.tools) as host:
-        said = [await host.said("lookup", key="a") for _ in range(3)]
-        assert "failed in 2 turns" in said[1]
-        assert "called again in 300 seconds" in said[2]
-        letter = letter_in(engine, said[2])
-        assert (letter["rule"], len(results(letter["messages"]))) == ("repeated-failure", 3)
-        assert_sendable(letter["messages"])
+        assert "called again in 300 seconds" in await host.said("charge", amount=1)
         for left in (200, 100):
             engine.shared.clock.advance(100)
             assert f"again in {left} seconds" in await host.said("lookup", key="b")
         engine.shared.clock.advance(100)
         assert await host.said("lookup", key="a") == "value of a"
-    assert shop.lookups == ["a"] * 4
+    assert (shop.charges, shop.lookups) == ([], ["a"])
 
 
 @in_loop
-async def test_the_default_budgets_leave_a_day_long_session_alone():
-    engine = engine_for()
+async def test_a_loop_leaves_a_letter_and_is_held_until_there_is_progress_or_time_has_passed():
+    """With field case 35: the failures are flagged results."""
+    engine, shop = engine_for(), Shop(*[ValueError("No such key.")] * 3)
+    async with hosting(engine, shop.tools) as host:
+        said = [await host.said("lookup", key="a") for _ in range(4)]
+        assert ("failed in 2 turns" in said[1], "held for 300 seconds" in said[2]) == (True, True)
+        letter = letter_in(engine, said[3])
+        assert (letter["rule"], len(results(letter["messages"]))) == ("repeated-failure", 3)
+        assert_sendable(letter["messages"])
+        assert await host.said("lookup", key="b") == "value of b"
+        said = [await host.said("lookup", key="a") for _ in range(6)]
+        assert (said[0], letter_in(engine, said[5])["rule"]) == ("value of a", "repeated-success")
+        for left in (200, 100):
+            engine.shared.clock.advance(100)
+            assert f"held for {left} seconds" in await host.said("lookup", key="a")
+        engine.shared.clock.advance(100)
+        assert await host.said("lookup", key="a") == "value of a"
+    assert shop.lookups == [*"aaab", *"a" * 6]
+
+
+@in_loop
+async def test_a_cycle_is_held_in_each_of_its_calls():
+    shop = Shop()
+    async with hosting(engine_for(), shop.tools) as host:
+        for key in "ab" * 20:
+            await host.call("lookup", key=key)
+    assert (shop.lookups.count("a"), shop.lookups.count("b")) == (6, 5)
+
+
+@pytest.mark.parametrize(
+    ("policy", "goes_on"),
+    [
+        ('extends = "builtin:strict"\nbudget.max_turns = 50', True),
+        (rule("turn", "trip", "repeats.failures >= 2"), True),
+        (rule("turn", "trip", "repeats.failures >= 9 || run.turn >= 2"), False),
+        ("[budget]\nmax_tool_calls = 3", False),
+    ],
+)
+@in_loop
+async def test_a_loop_spares_other_calls_and_renews_no_budget(policy, goes_on):
+    async with hosting(engine_for(policy), BARE) as host:
+        for _ in range(4):
+            last = await host.said("says", result={"isError": True})
+        assert "The policy has stopped" in last
+        assert (await host.said("echo", text="new") == "new") == goes_on
+
+
+@in_loop
+async def test_a_changing_answer_is_no_loop_if_the_server_says_that_the_tool_only_reads():
+    async with hosting(engine_for(), BARE) as host:
+        assert [await host.said("count") for _ in range(9)] == [str(n) for n in range(9)]
+    assert host.decisions == []
+
+
+@pytest.mark.parametrize("base", ["default", "coding", "strict"])
+@in_loop
+async def test_the_built_in_budgets_leave_a_day_long_session_alone(base):
+    engine = engine_for(f'extends = "builtin:{base}"')
     async with hosting(engine, BARE) as host:
         for n in range(400):
             assert await host.said("echo", text=str(n)) == str(n)
@@ -74,31 +127,134 @@ async def test_the_default_budgets_leave_a_day_long_session_alone():
 
 
 @pytest.mark.parametrize(
-    ("budget", "allowed"), [("max_tool_calls = 2", 2), ("max_turns = 100", 100), ("max_duration = '3s'", 3)]
+    ("budget", "allowed"), [("max_tool_calls = 2", 2), ("max_turns = 20", 20), ("max_duration = '3m'", 3)]
 )
 @in_loop
-async def test_a_budget_of_the_policy_s_own_holds(budget, allowed):
+async def test_a_budget_of_the_policy_s_own_holds_and_pauses_cost_no_time(budget, allowed):
     engine = engine_for(f"[budget]\n{budget}")
-    async with hosting(engine, BARE) as host:
+
+    def work(n: int):
+        engine.shared.clock.advance(60)
+
+    async with hosting(engine, [work]) as host:
         answers = []
         for n in range(allowed + 2):
-            answers.append(await host.call("echo", text=str(n)))
-            engine.shared.clock.advance(1)
+            answers.append(await host.call("work", n=n))
+            engine.shared.clock.advance(100)
     assert [bool(each.get("isError")) for each in answers] == [False] * allowed + [True] * 2
     assert letter_in(engine, answers[-1]["content"][0]["text"])["rule"] == f"budget.{budget.split()[0]}"
 
 
 @in_loop
-async def test_idleness_resets_counts_but_not_what_is_known_of_writes():
-    once = rule("tool_call", "feedback", "run.history.exists(c, c.ok && c.tool == 'charge' && c.input == call.input)")
-    engine, shop = engine_for("[tools.lookup]\neffect = 'read'\nmax_calls = 1\n" + once), Shop(TimeoutError())
+async def test_idleness_resets_counts_and_writes_are_remembered_for_a_day():
+    engine, shop = engine_for("[tools.lookup]\neffect = 'read'\nmax_calls = 1\n" + ONCE), Shop(TimeoutError())
     async with hosting(engine, shop.tools) as host:
-        for pause in (0, IDLE, IDLE, 24 * 3600):
+        for pause, charges in ((0, 1), (IDLE, 1), (23 * 3600, 1), (3600, 2)):
             engine.shared.clock.advance(pause)
             for amount in (1, 2):
                 await host.call("charge", amount=amount)
             await host.call("lookup", key="a")
-    assert (shop.charges, shop.lookups) == ([1, 2, 2], ["a"] * 4)
+            assert shop.charges == [1, 2] * charges
+    assert shop.lookups == ["a"] * 4
+    assert 'tools.charge.effect = "read"' in host.warnings[0]
+
+
+@in_loop
+async def test_a_call_that_the_server_calls_harmless_is_doubted_only_briefly():
+    engine = engine_for()
+    async with hosting(engine, BARE) as host:
+        assert MAY_HAVE_LANDED in await host.said("count", error={"code": -32001, "message": "Slow."})
+        for ran in (False, True):  # the pauses are too short to end the run
+            engine.shared.clock.advance(IDLE / 2)
+            assert ("Slow." in await host.said("count", error={"code": -32001, "message": "Slow."})) == ran
+
+
+@pytest.fixture
+def watched(tmp_path):
+    """An engine that follows a file, and a way to rewrite the file and wait until that is seen."""
+    (path := tmp_path / "policy.toml").write_text("version = 1")
+    with Engine.from_file(path, watch=True) as engine:
+
+        async def edit(text):
+            before = engine.policy, engine.reload_error
+            path.write_text(text)
+            await until(lambda: engine.policy is not before[0] or engine.reload_error is not before[1])
+
+        yield engine, edit
+
+
+@in_loop
+async def test_an_edit_takes_effect_and_a_bad_one_is_reported_once(watched):
+    (engine, edit), shop = watched, Shop(TimeoutError(), TimeoutError())
+    async with hosting(engine, shop.tools) as host:
+        await host.call("charge", amount=1)
+        await host.call("lookup", key="a")
+        await edit("[tools.lookup]\neffect = 'read'\nstrict = true\n" + rule("tool_call", "trip", "run.turn == 3"))
+        assert await host.said("lookup", key="a") == "value of a"
+        assert "may already have taken effect" in await host.said("charge", amount=1)
+        assert "tools.lookup.strict has no effect" in host.warnings[-1]
+        host.warnings.clear()
+        for bad in ("[budgte]", "[context]\ntenant = { type = 'string' }"):
+            await edit(bad)
+            for key in "bc":
+                assert "The policy has stopped" in await host.said("lookup", key=key)
+        assert ["budgte" in host.warnings[0], "tenant" in host.warnings[1], len(host.warnings)] == [True, True, 2]
+        await edit("version = 1")
+        assert await host.said("lookup", key="b") == "value of b"
+
+
+@pytest.mark.parametrize("faults", [[], [TimeoutError()]])
+@in_loop
+async def test_a_write_under_way_during_an_edit_is_not_made_again(watched, faults):
+    (engine, edit), (shop, release) = watched, held_shop()
+    async with hosting(engine, shop.tools) as host:
+        first = asyncio.ensure_future(host.said("charge", amount=1))
+        await until(lambda: shop.charges)
+        await edit("[tools.lookup]\neffect = 'read'\n" + ONCE)
+        shop.faults[:] = [None, *faults]
+        await host.call("lookup", key="a")  # which begins the new run
+        second = asyncio.ensure_future(host.said("charge", amount=1))
+        release.set()
+        await first
+        assert "was not run" in await second
+    assert shop.charges == [1]
+
+
+@in_loop
+async def test_a_hung_call_holds_up_no_other_tool():
+    shop, release = held_shop()
+    shop.faults.clear()
+    async with hosting(engine_for(), shop.tools) as host:
+        hung = asyncio.ensure_future(host.said("charge", amount=1))
+        await until(lambda: shop.charges)
+        assert (await host.said("lookup", key="a"), hung.done()) == ("value of a", False)
+        release.set()
+        await hung
+
+
+@in_loop
+async def test_a_rule_on_history_sees_how_another_tool_s_write_ended():
+    shop = Shop()
+    async with hosting(engine_for(rule("tool_call", "feedback", "run.history.exists(c, c.ok)")), shop.tools) as host:
+        await asyncio.gather(host.call("charge", amount=1), host.call("lookup", key="a"))
+    assert (shop.charges, shop.lookups) == ([1], [])
+
+
+@pytest.mark.parametrize(
+    ("words", "headers"),
+    [
+        (["--api-key", SECRET], {}),
+        ([f"--token={SECRET}"], {}),
+        ([f"postgresql://shop:{SECRET}@db/shop"], {}),
+        ([], {"Authorization": f"Bearer {SECRET}"}),
+        ([], {"X-Api-Key": SECRET}),
+    ],
+)
+@in_loop
+async def test_a_credential_that_the_server_was_given_is_scrubbed_from_its_errors(words, headers):
+    async with hosting(engine_for(), [*BARE, *words], headers={**headers, "X-Tenant": "acme-corp"}) as host:
+        said = await host.said("says", error={"code": 1, "message": f"acme-corp cannot use {SECRET} here"})
+    assert (SECRET in said, "acme-corp cannot use" in said) == (False, True)
 
 
 @in_loop
@@ -172,13 +328,14 @@ async def test_memory_is_bounded_within_one_run(monkeypatch):
                 await host.call("echo", text=str(n))
                 await host.call("says", error={"code": -32001, "message": str(n)})
             host.decisions.clear()
+            host.warnings.clear()
             sizes.append(held())
     assert sizes[1] - sizes[0] < 300
 
 
 @in_loop
 async def test_results_keep_their_parts_under_a_cap_and_on_failure(monkeypatch):
-    monkeypatch.setenv("SHOP_API_KEY", secret := "q8Zr2LmX0pTn5Vb7")
+    monkeypatch.setenv("SHOP_API_KEY", SECRET)
     image = {"type": "image", "mimeType": "image/png", "data": "AAAA"}
     whole = {
         "content": [{"type": "text", "text": "Hi", "_meta": {"a": 1}}, image],
@@ -188,12 +345,12 @@ async def test_results_keep_their_parts_under_a_cap_and_on_failure(monkeypatch):
     async with hosting(engine_for("[tools.says]\nmax_result_chars = 200"), BARE) as host:
         assert await host.call("says", result=whole) == whole
         long = await host.call("says", result={**whole, "content": [{"type": "text", "text": "x" * 999}, image]})
-        failed = await host.call("says", result={**whole, "structuredContent": {"why": secret}, "isError": True})
+        failed = await host.call("says", result={**whole, "structuredContent": {"why": SECRET}, "isError": True})
         assert MAY_HAVE_LANDED in await host.said("says", result={"content": [5]})
     assert 150 < len(long["content"][0]["text"]) <= 200
     assert (long["content"][1:], long["structuredContent"]) == ([image], {})
     assert (failed["isError"], failed["content"][1:], list(failed["structuredContent"])) == (True, [image], ["why"])
-    assert secret not in str(failed)
+    assert SECRET not in str(failed)
 
 
 @in_loop
@@ -222,7 +379,8 @@ async def test_no_malformed_message_reaches_a_tool():
         assert (await host.request("tools/call", {"name": 5}))["error"]["code"] == -32602
         assert (await host.request("tools/call", {"name": "charge", "arguments": [1]}))["result"]["isError"]
         assert (await host.request("no/such", {}))["error"]["data"] == "no/such"
-    assert [(each["id"], each["error"]["code"]) for each in host.heard] == [(None, -32600)] * 3 + [("s", -32600)]
+    expected = [(None, -32700), (None, -32700), (None, -32600), ("s", -32600)]
+    assert [(each["id"], each["error"]["code"]) for each in host.heard] == expected
     assert shop.charges == []
 
 
@@ -264,9 +422,7 @@ async def test_an_http_server_that_never_answers_a_cancellation_holds_up_no_late
             release.wait(60)
 
     with serving(shop.tools, ignore) as url:
-        async with hosting(
-            engine_for("[tools.charge]\ntimeout = '500ms'\n[tools.lookup]\ntimeout = '20s'"), url
-        ) as host:
+        async with hosting(engine_for("[tools.charge]\ntimeout = '2s'\n[tools.lookup]\ntimeout = '20s'"), url) as host:
             assert MAY_HAVE_LANDED in await host.said("charge", amount=1)
             await until(heard.is_set)
             shop.faults.clear()
@@ -282,7 +438,7 @@ async def test_a_policy_may_spell_a_name_as_the_server_does():
 
 
 def test_settings_with_no_effect_are_named():
-    policy = "[budget]\nmax_cost_usd = 1.0\nmax_total_tokens = 9\n[recovery]\ncheckpoints = true\n"
+    policy = "[budget]\nmax_cost_usd = 1.0\nmax_total_tokens = 9\nmax_turns = 9\n[recovery]\ncheckpoints = true\n"
     policy += "[tools.a]\nstrict = true\nidempotency_key = 'call.id'\n" + rule("turn", "trip", "run.cost_usd > 1.0")
-    assert len(list(unhonoured(engine_for(policy).policy))) == 6
+    assert len(list(unhonoured(engine_for(policy).policy))) == 7
     assert list(unhonoured(engine_for().policy)) == []

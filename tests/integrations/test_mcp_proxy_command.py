@@ -1,8 +1,11 @@
 """`policyloop mcp-proxy` as a process, between the official client and real servers."""
 
 import asyncio
+import itertools
 import json
 import os
+import shlex
+import signal
 import subprocess
 import sys
 from contextlib import asynccontextmanager
@@ -11,7 +14,18 @@ import pytest
 from mcp import Client, StdioServerParameters, types
 
 from policyloop.core.call import MAY_HAVE_LANDED
-from tests.support.proxy import BARE, HELLO, REFERENCE, SHOP, free_port, lines_of, shop_on, until, wait_until
+from tests.support.proxy import (
+    BARE,
+    HELLO,
+    REFERENCE,
+    SHOP,
+    free_port,
+    is_running,
+    lines_of,
+    shop_on,
+    until,
+    wait_until,
+)
 from tests.support.runs import rule
 
 POLICYLOOP = [sys.executable, "-m", "policyloop"]
@@ -127,7 +141,7 @@ def test_everything_else_passes_both_ways(proxy, journal, mode, over):
 
 @eras
 def test_a_server_that_hangs_and_dies(proxy, journal, mode):
-    policy = "[mcp]\ntrust_annotations = true\n[tools.charge]\ntimeout = '1s'\n" + rule(
+    policy = "[mcp]\ntrust_annotations = true\n[tools.charge]\ntimeout = '3s'\n" + rule(
         "tool_call", "ask", tools=["pid"]
     )
 
@@ -172,6 +186,34 @@ def test_a_host_that_leaves_in_mid_call_leaves_a_letter(proxy, journal, leave):
     ]
 
 
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_ends_even_a_server_that_will_not_go(proxy, journal, number):
+    server = ["sh", "-c", f"trap '' TERM; echo $$ >{journal}; exec sleep 60"]
+    with subprocess.Popen(proxy(server), stdin=subprocess.PIPE) as process:
+        wait_until(lambda: lines_of(journal))
+        process.send_signal(number)
+        assert process.wait(30) == 0
+    assert not is_running(int(journal.read_text()))
+
+
+def test_piped_requests_are_answered_by_a_server_that_is_slow_to_start(proxy):
+    server, given = ["sh", "-c", f"sleep 1.1; exec {shlex.join(BARE)}"], b"".join(opening("echo"))
+    ended = subprocess.run(proxy(server), input=given, capture_output=True, timeout=60)
+    assert [json.loads(line)["id"] for line in ended.stdout.splitlines()] == [1, 2]
+
+
+def test_an_edit_of_the_policy_needs_no_restart(proxy):
+    async def main():
+        async with client_of(proxy(BARE)) as client:
+            proxy(BARE, rule("tool_call", "feedback", reason="Closed."))
+            for n in itertools.count():
+                if "Closed." in await said(client, "echo", text=str(n)):
+                    return
+                await asyncio.sleep(0.1)
+
+    asyncio.run(main())
+
+
 @pytest.mark.parametrize(
     ("server", "policy", "options", "message"),
     [
@@ -186,9 +228,6 @@ def test_a_host_that_leaves_in_mid_call_leaves_a_letter(proxy, journal, leave):
 def test_a_mistake_of_set_up_is_one_message(proxy, server, policy, options, message):
     server = [word.format(free_port()) for word in server]
     ended = subprocess.run(proxy(server, policy, *options), input="", capture_output=True, text=True, timeout=60)
-    assert (ended.returncode, ended.stdout, message in ended.stderr, "Traceback" in ended.stderr) == (
-        2,
-        "",
-        True,
-        False,
-    )
+    assert (ended.returncode, ended.stdout) == (2, "")
+    assert message in ended.stderr
+    assert "Traceback" not in ended.stderr

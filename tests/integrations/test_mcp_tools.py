@@ -13,7 +13,18 @@ from policyloop import ToolError
 from policyloop.integrations.mcp import mcp_tools
 from policyloop.integrations.mcp_server import content_of
 from policyloop.testing import ScriptedModel, call
-from tests.support.proxy import BARE, REFERENCE, SHOP, Status, free_port, lines_of, serving, shop_on, wait_until
+from tests.support.proxy import (
+    BARE,
+    REFERENCE,
+    SHOP,
+    Status,
+    free_port,
+    is_running,
+    lines_of,
+    serving,
+    shop_on,
+    wait_until,
+)
 from tests.support.runs import MODEL, TASK, Driver, decided, engine_for, said
 
 TRUSTING = "[mcp]\ntrust_annotations = true\n"
@@ -92,7 +103,7 @@ def test_a_server_that_died_earlier_leaves_nothing_unknown(shop):
 
 
 def test_a_timeout_cancels_the_call_at_the_server(shop, journal):
-    outcome = Driver()([call("charge", {"amount": 1, "then": "hang"}), "Done."], shop, "[tools.charge]\ntimeout = '1s'")
+    outcome = Driver()([call("charge", {"amount": 1, "then": "hang"}), "Done."], shop, "[tools.charge]\ntimeout = '3s'")
     assert failures(outcome) == [("timeout", True)]
     wait_until(lambda: "cancelled" in lines_of(journal))
 
@@ -102,17 +113,22 @@ def test_a_server_that_is_slow_to_start_again_leaves_nothing_unknown(tmp_path):
     with pytest.warns(RuntimeWarning), mcp_tools(["sh", "-c", once]) as tools:
         os.kill(pid := int((tmp_path / "pid").read_text()), signal.SIGKILL)
         wait_until(lambda: not is_running(pid))
-        outcome = Driver()([call("echo"), "Done."], tools, "[tools.echo]\ntimeout = '2s'")
+        outcome = Driver()([call("echo"), "Done."], tools, "[tools.echo]\ntimeout = '5s'")
     assert failures(outcome) == [("unavailable", False)]
 
 
-def test_pages_names_and_noise():
+def test_pages_names_and_noise(caplog):
     with pytest.warns(RuntimeWarning, match="odd has no usable"), mcp_tools(shlex.join([*BARE, "noisy"])) as tools:
-        names = [tool.name for tool in tools if tool.name != "says"]
+        names = [tool.name for tool in tools if tool.name not in ("says", "count")]
         outcome = Driver()([[call(name) for name in names], "Done."], tools)
     reached = dict(zip(said(outcome), names, strict=True))
     assert reached.keys() == {"a.b", "a_b", "echo", "long/" * 20}
     assert reached["a_b"] == "a_b"
+    assert ("Failed to parse" in caplog.text, "Traceback" in caplog.text, "hunter2" in caplog.text) == (
+        True,
+        False,
+        False,
+    )
     assert "closed" in said(Driver()([call("echo"), "Done."], tools))[0]
 
 
@@ -190,11 +206,3 @@ def test_a_missing_extra_names_its_install_command(package, module, extra):
     program = f"import sys; sys.modules['{package}'] = None; import policyloop.integrations.{module}"
     ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert f"pip install 'policyloop[{extra}]'" in ended.stderr
-
-
-def is_running(pid):
-    try:
-        os.kill(pid, 0)
-    except ProcessLookupError:
-        return False
-    return True

@@ -116,7 +116,7 @@ def test_an_mcp_name_may_be_written_with_its_dots():
 
 def test_the_budget_knows_which_limits_were_chosen():
     assert policy().own_budget == set()
-    assert policy('extends = "builtin:strict"\nbudget.max_duration = "1h"').own_budget == {"max_turns", "max_duration"}
+    assert policy('extends = "builtin:strict"\nbudget.max_duration = "1h"').own_budget == {"max_duration"}
 
 
 def test_files_merge_left_to_right_with_each_ancestor_once(tmp_path):

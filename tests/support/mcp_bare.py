@@ -1,5 +1,6 @@
 """An MCP server with no SDK, of the protocol's handshake era. It starts fast, pages its tools, and can be noisy."""
 
+import itertools
 import json
 import sys
 
@@ -10,9 +11,11 @@ TOOLS = [
     {"name": "a_b", "inputSchema": TEXT},
     {"name": "long/" * 20, "inputSchema": TEXT},
     {"name": "says", "inputSchema": {"type": "object"}},  # its input is the response
+    {"name": "count", "inputSchema": {"type": "object"}, "annotations": {"readOnlyHint": True}},
     {"name": "odd", "inputSchema": {"type": "object", "properties": {"a": {"$ref": "#/nowhere"}}}},
 ]
-NOISE = b'Listening...\n\n\xff\xfe\x1b[2J\n{"level": "info"}\n[1]\n{"jsonrpc": "2.0", "id": 999999, "result": {}}\n'
+COUNTS = itertools.count()
+NOISE = b'Key: hunter2\n\n\xff\xfe\x1b[2J\n{"level": "info"}\n[1]\n{"jsonrpc": "2.0", "id": 999999, "result": {}}\n'
 
 
 def respond(method, params):
@@ -24,9 +27,11 @@ def respond(method, params):
         return {"result": {"tools": TOOLS[at : at + 2], **({"nextCursor": str(at + 2)} if TOOLS[at + 2 :] else {})}}
     if method != "tools/call":
         return {"error": {"code": -32601, "message": "No such method.", "data": method}}
-    if params["name"] == "says":
-        return params["arguments"]
-    return {"result": {"content": [{"type": "text", "text": params["arguments"].get("text", params["name"])}]}}
+    name, arguments = params["name"], params["arguments"]
+    if name == "says" or "error" in arguments:
+        return arguments
+    text = str(next(COUNTS)) if name == "count" else arguments.get("text", name)
+    return {"result": {"content": [{"type": "text", "text": text}]}}
 
 
 if __name__ == "__main__":

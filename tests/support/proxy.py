@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -30,7 +31,8 @@ class Host:
 
     def __init__(self, engine, server, **options):
         self.decisions, self.heard, self._waiting, self._ids = [], [], {}, itertools.count(1)
-        self.proxy = Proxy(engine, server, self._receive, on_event=self._hear, **options)
+        self.warnings = []
+        self.proxy = Proxy(engine, server, self._receive, on_event=self._hear, warn=self.warnings.append, **options)
 
     def send(self, **message):
         self.proxy.take(json.dumps({"jsonrpc": "2.0", **message}).encode())
@@ -178,3 +180,11 @@ async def until(condition):
 
 def lines_of(journal):
     return journal.read_text().splitlines() if journal.exists() else []
+
+
+def is_running(pid):
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    return True
