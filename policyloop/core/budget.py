@@ -37,6 +37,8 @@ class Meter:
         self.needs_prices: bool = policy.uses_cost or bool(parent and parent.needs_prices)
         self._ancestors: tuple[Meter, ...] = (parent, *parent._ancestors) if parent else ()
         self._lock: threading.RLock = parent._lock if parent else threading.RLock()
+        limits_spend = min(self.limits["max_total_tokens"], self.limits["max_cost_usd"]) < math.inf
+        self._limits_spend: bool = limits_spend or bool(parent and parent._limits_spend)
         self._price = price
         self._dollars = 0.0
         self._priced = 0  # prices are slow to load, so the ledger is priced only when someone asks
@@ -50,7 +52,7 @@ class Meter:
         made, self.facts.context_tokens = charges(reply)
         self._last = made[0]
         self._growth = self.facts.context_tokens - before if before else 0
-        tokens = sum(charge.tokens for charge in made)
+        tokens = sum([charge.tokens for charge in made])
         dollars = sum(map(self._price, made)) if self.needs_prices else 0.0
         with self._lock:
             for meter in (self, *self._ancestors):
@@ -92,7 +94,10 @@ class Meter:
             return self._spent("max_duration")
         if self._ancestors and any(meter.is_abandoned for meter in self._ancestors):
             return "engine.cancelled", "The run that started this one was cancelled."
-        return next((meter._spent(name) for meter, name, left in self._balances() if left <= 0), None)
+        for meter, name, left in self._balances() if self._limits_spend else ():
+            if left <= 0:
+                return meter._spent(name)
+        return None
 
     def blocks_call(self) -> Spent | None:
         for meter in (self, *self._ancestors):
@@ -113,7 +118,7 @@ class Meter:
         return not (self.overdrawn() or self._lacks_room(new_tokens, turn_first=False))
 
     def _lacks_room(self, new_tokens: int, *, turn_first: bool) -> Spent | None:
-        for meter, name, left in self._balances() if self.facts.turn else ():
+        for meter, name, left in self._balances() if self._limits_spend and self.facts.turn else ():
             measure: Price = self._price if name == "max_cost_usd" else lambda charge: charge.tokens
             last, size = self._last, self.facts.context_tokens + new_tokens
             cached = min(last.cache_read + last.cache_write, size)

@@ -149,7 +149,7 @@ def _readable(block: Json) -> str:
 
 
 def _sendable_block(block: Json) -> Json:
-    source = block["source"] if block["type"] in MAX_BASE64_CHARS else {}
+    source = (block.get("source") or {}) if block["type"] in MAX_BASE64_CHARS else {}
     if source.get("type") == "base64" and len(source.get("data", "")) > MAX_BASE64_CHARS[block["type"]]:
         return {"type": "text", "text": f"[This {block['type']} was left out: it is larger than the API accepts.]"}
     return block

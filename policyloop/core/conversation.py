@@ -27,7 +27,7 @@ def has_thinking(messages: list[Json]) -> bool:
 class Conversation:
     def __init__(self, messages: list[Json], effect_of: Callable[[str], Effect]) -> None:
         """Calls that `messages` leaves unanswered are closed as interrupted."""
-        self.messages = list(_closed(_without_stale_server_calls(messages), effect_of))
+        self.messages = list(_closed(_without_stale_server_calls(messages), effect_of)) if messages else []
         self._ids = {use["id"] for message in self.messages for use in of_type("tool_use", message["content"])}
 
     def doubtful_writes(self) -> Iterator[Json]:

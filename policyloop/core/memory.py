@@ -107,8 +107,8 @@ class Loops:
             self._failures.clear()
             self._successes.clear()
         return Repeats(
-            max([_bump(self._failures, each) for each in failed], default=0),
-            max([_bump(self._successes, each) for each in succeeded], default=0),
+            max([_bump(self._failures, each) for each in failed]) if failed else 0,
+            max([_bump(self._successes, each) for each in succeeded]) if succeeded else 0,
         )
 
 

@@ -27,7 +27,8 @@ Price = Callable[[Charge], float]
 
 def charges(reply: dict[str, Any]) -> tuple[list[Charge], int]:
     """A reply's charges, and the size of the conversation after it."""
-    usage = reply.get("usage") or {}
+    if not (usage := reply.get("usage")):
+        return [_NO_CHARGE], 0
     model, speed = str(reply.get("model") or ""), str(usage.get("speed") or "")
     total = _charge(model, speed, usage)
     passes = usage.get("iterations")
@@ -39,6 +40,7 @@ def charges(reply: dict[str, Any]) -> tuple[list[Charge], int]:
     return [total, *extra], (own[-1] if own else total).tokens
 
 
+_NO_CHARGE = Charge("")
 _BESIDE_TOTALS = ("compaction", "advisor_message")
 
 

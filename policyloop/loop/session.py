@@ -188,7 +188,8 @@ class Session:
                 self.judge.decide("skip", "model.summary_failed", "The model wrote no summary, so one is made here.")
             return
         self.referee.meter.count_turn()
-        self.herald.emit(Replied(self.referee.meter.facts.turn, text, reason))
+        if self.herald.listener or self.herald.watch:
+            self.herald.emit(Replied(self.referee.meter.facts.turn, text, reason))
         if container := (reply.get("container") or {}).get("id"):
             given = self.request.get("container")
             self.request["container"] = {**given, "id": container} if isinstance(given, dict) else container
