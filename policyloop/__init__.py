@@ -12,22 +12,18 @@ if TYPE_CHECKING:
     from policyloop.engine import Engine
     from policyloop.loop import events
     from policyloop.loop.functions import CallContext
-    from policyloop.loop.guard import AsyncGuard, Guard, Step
     from policyloop.loop.outcome import Outcome, RunFailed
     from policyloop.loop.tools import Tool
     from policyloop.policy import PolicyError
 
 __all__ = [
     "AlreadyResumed",
-    "AsyncGuard",
     "CallContext",
     "Decision",
     "Engine",
-    "Guard",
     "Outcome",
     "PolicyError",
     "RunFailed",
-    "Step",
     "StoreError",
     "Tool",
     "ToolError",
@@ -37,15 +33,12 @@ __all__ = [
 # Imported on first use, so that a command such as lint pays for none of them.
 _HOMES = {
     "AlreadyResumed": "dlq",
-    "AsyncGuard": "loop.guard",
     "CallContext": "loop.functions",
     "Decision": "core.decision",
     "Engine": "engine",
-    "Guard": "loop.guard",
     "Outcome": "loop.outcome",
     "PolicyError": "policy",
     "RunFailed": "loop.outcome",
-    "Step": "loop.guard",
     "StoreError": "dlq",
     "Tool": "loop.tools",
     "ToolError": "core.fault",

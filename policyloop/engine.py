@@ -76,7 +76,7 @@ class Engine:
     ) -> Outcome:
         """Run a task to its end. Every other keyword goes to the Messages API."""
         host = Host(tools, request, context, deps, on_event, provider_of(client))
-        return drive(self._run(SyncRuntime(self.shared.clock), client, host, messages, previous))
+        return drive(_run(client, self._fresh(SyncRuntime(self.shared.clock), host, messages, previous)))
 
     async def arun(
         self,
@@ -92,7 +92,7 @@ class Engine:
     ) -> Outcome:
         """As `run`, with an async client."""
         host = Host(tools, request, context, deps, on_event, provider_of(client))
-        return await self._run(AsyncRuntime(self.shared.clock), client, host, messages, previous)
+        return await _run(client, self._fresh(AsyncRuntime(self.shared.clock), host, messages, previous))
 
     def resume(
         self,
@@ -112,7 +112,8 @@ class Engine:
         `grant` adds to the budget, as in `{"max_turns": 5}`. `context` and API keywords override the stored ones.
         """
         host = Host(tools, request, context, deps, on_event, provider_of(client))
-        return drive(self._resume(SyncRuntime(self.shared.clock), client, host, state, approvals, grant))
+        begun = drive(self._resumed(SyncRuntime(self.shared.clock), host, state, approvals, grant))
+        return drive(_run(client, begun))
 
     async def aresume(
         self,
@@ -129,7 +130,7 @@ class Engine:
     ) -> Outcome:
         """As `resume`, with an async client."""
         host = Host(tools, request, context, deps, on_event, provider_of(client))
-        return await self._resume(AsyncRuntime(self.shared.clock), client, host, state, approvals, grant)
+        return await _run(client, await self._resumed(AsyncRuntime(self.shared.clock), host, state, approvals, grant))
 
     def guard(
         self,
@@ -150,35 +151,21 @@ class Engine:
 
         `client` is never called: it tells whose prices hold, on Bedrock or Vertex.
         """
-        host, runtime = (
-            Host(tools, request, context, deps, on_event, provider_of(client)),
-            SyncRuntime(self.shared.clock),
-        )
-        return Guard(lambda: self._start(runtime, host, messages, previous, resume, approvals, grant), host.provider)
+        is_fresh = messages is not None and resume is None and not approvals and not grant
+        if not is_fresh and (resume is None or messages is not None or previous is not None):
+            raise TypeError("a guard takes either messages= (and previous=), or resume= (and approvals=, grant=)")
+        host = Host(tools, request, context, deps, on_event, provider_of(client))
 
-    def aguard(
-        self,
-        *,
-        tools: Iterable[Any] = (),
-        messages: Iterable[Any] | None = None,
-        context: Mapping[str, Any] | None = None,
-        deps: Any = None,
-        on_event: Listener | None = None,
-        previous: State | None = None,
-        resume: State | str | None = None,
-        approvals: Mapping[str, bool] | None = None,
-        grant: Grant | None = None,
-        client: Any = None,
-        **request: Any,
-    ) -> AsyncGuard:
-        """As `guard`, for `async with`."""
-        host, runtime = (
-            Host(tools, request, context, deps, on_event, provider_of(client)),
-            AsyncRuntime(self.shared.clock),
-        )
-        return AsyncGuard(
-            lambda: self._start(runtime, host, messages, previous, resume, approvals, grant), host.provider
-        )
+        async def begin(runtime: Runtime) -> Start:
+            if resume is not None:
+                return await self._resumed(runtime, host, resume, approvals, grant)
+            return self._fresh(runtime, host, messages or (), previous)
+
+        return Guard(begin, self.shared.clock, host.provider)
+
+    def aguard(self, **options: Any) -> AsyncGuard:
+        """As `guard`, and with its keywords, for `async with`."""
+        return AsyncGuard(self.guard(**options))
 
     def close(self) -> None:
         """Stop watching, and give undelivered letters a brief last try."""
@@ -192,25 +179,8 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    async def _run(
-        self, runtime: Runtime, client: Any, host: Host, messages: Iterable[Any], previous: State | None
-    ) -> Outcome:
-        from policyloop.loop.run import run  # with the SDK, which takes a second to import
-
-        return await run(client, start.fresh(self.shared, self.policy, runtime, host, messages, previous))
-
-    async def _resume(
-        self,
-        runtime: Runtime,
-        client: Any,
-        host: Host,
-        state: State | str,
-        approvals: Mapping[str, bool] | None,
-        grant: Grant | None,
-    ) -> Outcome:
-        from policyloop.loop.run import run
-
-        return await run(client, await self._resumed(runtime, host, state, approvals, grant))
+    def _fresh(self, runtime: Runtime, host: Host, messages: Iterable[Any], previous: State | None) -> Start:
+        return start.fresh(self.shared, self.policy, runtime, host, messages, previous)
 
     async def _resumed(
         self,
@@ -225,22 +195,6 @@ class Engine:
             letter = await runtime.blocking(lambda: self.store.get(state))
         return start.resumed(self.shared, self.policy, runtime, host, letter, approvals, grant)
 
-    async def _start(
-        self,
-        runtime: Runtime,
-        host: Host,
-        messages: Iterable[Any] | None,
-        previous: State | None,
-        resume: State | str | None,
-        approvals: Mapping[str, bool] | None,
-        grant: Grant | None,
-    ) -> Start:
-        if resume is not None and messages is None and previous is None:
-            return await self._resumed(runtime, host, resume, approvals, grant)
-        if messages is not None and resume is None and not approvals and not grant:
-            return start.fresh(self.shared, self.policy, runtime, host, messages, previous)
-        raise TypeError("a guard takes either messages= (and previous=), or resume= (and approvals=, grant=)")
-
     def _accept(self, policy: Policy) -> None:
         """A target that can never work is a mistake of set-up, and is better met now than at the first trip."""
         for name, url in policy.targets.items():
@@ -250,3 +204,9 @@ class Engine:
                 raise PolicyError(f"dlq.{name}.url: {error}") from None
         for url in policy.targets.values() if self.store.explicit else ():
             self.store.deliver_to(url)
+
+
+async def _run(client: Any, begun: Start) -> Outcome:
+    from policyloop.loop.run import run  # with the SDK, which takes a second to import
+
+    return await run(client, begun)

@@ -19,15 +19,12 @@ def python(*arguments, **options):
 def test_the_public_names():
     assert policyloop.__all__ == [
         "AlreadyResumed",
-        "AsyncGuard",
         "CallContext",
         "Decision",
         "Engine",
-        "Guard",
         "Outcome",
         "PolicyError",
         "RunFailed",
-        "Step",
         "StoreError",
         "Tool",
         "ToolError",

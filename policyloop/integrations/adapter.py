@@ -1,4 +1,4 @@
-"""What the framework adapters have in common: an engine attached to an agent, and the blocks of a history."""
+"""What the framework adapters have in common: an engine attached to an agent."""
 
 import warnings
 from collections.abc import Callable, Mapping
@@ -33,7 +33,9 @@ class Adapter:
         known = self._tools.get(name)
         if known is None or (known[0] is not source and known[0] != source):
             description, schema = describe(source)
-            known = self._tools[name] = source, Tool(_unbound, name, description or "", schema)
+            tool = Tool(_unbound, "tool", description or "", schema)
+            tool.name = tool.definition["name"] = name  # other providers take names that Anthropic's API does not
+            known = self._tools[name] = source, tool
         return known[1]
 
     def open(self, runtime: Runtime, host: Host, given: Any, history: list[Json], *, in_turn: bool) -> Hosted:
@@ -71,26 +73,3 @@ def _unbound() -> None:
 @cache
 def _default_model_retry() -> list[str]:
     return [each.name for each in load("builtin:default").model.retry]
-
-
-def text_block(text: str) -> Json:
-    return {"type": "text", "text": text}
-
-
-def use_block(id: str, name: str, input: Json) -> Json:
-    return {"type": "tool_use", "id": id, "name": name, "input": input}
-
-
-def result_block(id: str, content: Any, *, is_error: bool) -> Json:
-    return {"type": "tool_result", "tool_use_id": id, "content": content, **({"is_error": True} if is_error else {})}
-
-
-def file_block(media_type: str, *, data: str = "", url: str = "") -> Json:
-    source = {"type": "url", "url": url} if url else {"type": "base64", "media_type": media_type, "data": data}
-    return {"type": "image" if media_type.startswith("image") else "document", "source": source}
-
-
-def usage_of(all_input: int, output: int, read: int, written: int, details: Mapping[str, Any]) -> Json:
-    """The frameworks count cached tokens as input, and the API does not."""
-    cached = {"cache_read_input_tokens": read, "cache_creation_input_tokens": written, "cache_creation": details}
-    return {"input_tokens": all_input - read - written, "output_tokens": output, "server_tool_use": details, **cached}

@@ -1,65 +1,33 @@
 """A run whose loop belongs to a framework, which brings each call to us on its own, on any thread, or never.
 
-The framework keeps the history and the pauses. So a run is opened from that history, in Messages API form, in which
-an assistant message also has its `model` and `usage`. Results are told apart from prompts by their blocks.
+The framework keeps the history and the pauses, so a run is opened from that history, as `wire` writes it.
 """
 
-import math
 import threading
-import time
 from collections.abc import Callable, Collection, Iterable
-from concurrent.futures import Future
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from policyloop.core.call import MAY_HAVE_LANDED, Call, Json, Signature, Turn, text_of
-from policyloop.core.classify import classify
-from policyloop.core.conversation import blocks_of, of_type
+from policyloop.core.conversation import of_type
 from policyloop.core.decision import PendingCall
 from policyloop.dlq import Letter
+from policyloop.integrations import wire
+from policyloop.integrations.seat import ABSENT, ADMITTED, ARRIVED, LEFT, Seat
 from policyloop.loop.attempts import is_control_flow
+from policyloop.loop.guard import is_mistake
 from policyloop.loop.keeper import Keeper
 from policyloop.loop.outcome import Outcome
 from policyloop.loop.plain import plain, plain_messages
 from policyloop.loop.runtime import Runtime
 from policyloop.loop.session import Host, Session, Shared
 from policyloop.loop.tools import Tool
-from policyloop.loop.workers import Ended
 from policyloop.policy import Policy
 from policyloop.policy.variables import ErrorFacts
 
 # Given the policy's question, if any, and whether the call is behind one that waits: a person's answer, if there is
 # one. It raises the framework's own exception to wait.
 Permit = Callable[[PendingCall | None, bool], bool | None]
-
-ABSENT_SECONDS = 2.0  # a call that is this much later than the next one was answered by another middleware
-
-
-_ABSENT, _ARRIVED, _ADMITTED, _LEFT = range(4)
-
-
-class _Seat:
-    """A call's progress, on which the later calls of its turn wait."""
-
-    def __init__(self, index: int) -> None:
-        self.index, self.stage = index, _ABSENT
-        self.is_waiting = False  # for a person, or for whatever else the framework paused it for
-        self._watchers: list[Future[Ended]] = []
-
-    def reach(self, stage: int) -> None:
-        self.stage = stage
-        with suppress(IndexError):
-            while watcher := self._watchers.pop():
-                watcher.set_result((None, None))
-
-    async def reached(self, stage: int, runtime: Runtime, timeout: float = math.inf) -> None:
-        while self.stage < stage:
-            watcher: Future[Ended] = Future()
-            watcher.set_running_or_notify_cancel()
-            self._watchers.append(watcher)
-            if self.stage < stage and not await runtime.wait(watcher, timeout):
-                return
 
 
 class _Job(Tool):
@@ -87,20 +55,22 @@ class Hosted(Session):
         replies = [index for index, message in enumerate(history) if message["role"] == "assistant"]
         split = replies[-1] if in_turn and replies else len(history)
         tools, host.tools = host.tools, ()
-        super().__init__(shared, policy, runtime, host, [_sent(each) for each in history[:split]])
+        super().__init__(shared, policy, runtime, host, [wire.sent(each) for each in history[:split]])
         self.record.keeper = _Keeper(shared.store, policy, self.herald.warn)
         self._lock = threading.RLock()
-        self._seats: dict[str, _Seat] = {}
-        self.questions: dict[str, PendingCall] = {}
+        self._seats: dict[str, Seat] = {}  # by the framework's ids; the conversation renames one that is repeated
+        self._ids: list[str] = []
         self._last_words: Json | None = None
         self._is_abandoned = self._is_out = self._is_cut = False
-        self._ids: list[str] = []  # as the framework knows the calls; the conversation renames one that is repeated
-        self.is_leaving = False
+        self.questions: dict[str, PendingCall] = {}
+        self.is_leaving = False  # a call has handed over to another graph
         self.offer(tools)
         self._recall(history, split)
         if history[split:]:
             self.has_acted = True
-            self._open(history[split]["content"], cut_off=history[split]["stop_reason"] == "max_tokens")
+            reply = history[split]
+            self._ids = [use["id"] for use in of_type("tool_use", reply["content"])]
+            self._open(self.conversation.acceptable(reply["content"], False), reply["stop_reason"] == "max_tokens")
             self._adopt(history[split:])
 
     def offer(self, tools: Iterable[Tool]) -> None:
@@ -108,8 +78,8 @@ class Hosted(Session):
         for tool in tools:
             if self.toolbox.runnable.get(tool.name) is not tool:
                 self.toolbox.runnable[tool.name] = tool
-                self.toolbox.signatures[tool.name] = Signature(tool.schema, tool.defaults)
-        self.toolbox.definitions[:] = [each.definition for each in self.toolbox.runnable.values()]
+                self.toolbox.signatures[tool.name] = tool.signature
+                self.toolbox.definitions[:] = [each.definition for each in self.toolbox.runnable.values()]
 
     def allow(self, name: str) -> None:
         """Let a tool that has no known schema be called with any input."""
@@ -133,8 +103,8 @@ class Hosted(Session):
             instruction = [self.conversation.messages[-1]["content"][-1]["text"]] if self.wants_summary else []
             addition = next(reversed(self._seats)), "\n\n".join([*turn.calls[-1].notes[known:], *instruction])
         for message in news if self.has_acted else ():
-            said = [block for block in blocks_of(message["content"]) if block["type"] != "tool_result"]
-            self.conversation.add("user", said and plain(said))
+            if said := wire.said(message):
+                self.conversation.add("user", plain(said))
         self._seats = {}
         if not await self.prepare():
             await self.record.finish()
@@ -142,51 +112,46 @@ class Hosted(Session):
 
     async def replied(self, reply: Json) -> None:
         """A reply without calls ends the run only once the framework agrees: it may send the model back to work."""
-        reply, has_calls = plain(reply), bool(of_type("tool_use", reply["content"]))
-        if reply["stop_reason"] in (None, "tool_use", "end_turn", "stop_sequence", "pause_turn"):
-            reply["stop_reason"] = "tool_use" if has_calls else "end_turn"  # as the framework will take it
-        if has_calls or self.wants_summary:
-            self._ids = [use["id"] for use in of_type("tool_use", reply["content"])]
+        self._ids = [use["id"] for use in of_type("tool_use", reply["content"])]
+        if self._ids or self.wants_summary:
             await self.step(reply)
         else:
             self._last_words, self.has_acted = reply, True
 
     async def answer(self, content: list[Json], *, cut_off: bool = False, answers: Any = None) -> None:
-        self._open(content, cut_off, self._ids)
+        self._open(content, cut_off)
 
     def read(self, use: Json) -> Call:
         """The call as it is now: since the reply, a person or another hook may have edited it."""
-        turn, seat = self.record.turn, self._seats.get(use["id"])
-        if turn is None or seat is None:
-            return self.referee.gate.read(plain(use))
-        call = turn.calls[seat.index]
+        if (seat := self._seats.get(use["id"])) is None:
+            return self.referee.gate.read(use)
+        call = seat.call
         if (call.status, call.attempt, call.tool.name, call.given) == ("new", 0, use["name"], use["input"]):
             return call
-        return self.referee.gate.read({**plain(use), "id": call.id}, self._is_cut)
+        return self.referee.gate.read({**use, "id": call.id}, self._is_cut)
 
     async def call(self, use: Json, job: Callable[[Json], Any], permit: Permit, due: Collection[str] = ()) -> Call:
         """Run `job` as the policy allows, after the earlier calls that have come or are `due` to."""
         if not self.has_begun:
             await self._begin()
+        if self.is_in_doubt(use["id"]):  # someone is trying it again, and must not wipe out what is known of it
+            return self._seats[use["id"]].call
         with self._lock:
-            seat, turn, call, earlier = self._seat(use)
+            seat, turn, earlier = self._seat(use)
+        call = seat.call
         try:
-            is_behind = await self._wait(call, turn, earlier, due)
+            expected = [other for id, other in self._seats.items() if id in due] if earlier else []
+            is_behind = await seat.follow(earlier, expected, self.runtime)
             with self._lock:
-                is_admitted = self._admit(call, turn, earlier, permit, is_behind)
-                seat.reach(_ADMITTED)
+                is_admitted = self._admit(use["id"], call, turn, earlier, permit, is_behind)
+                seat.reach(ADMITTED)
             if is_admitted:
                 tool = _Job(call.tool.name, job, self.runtime.is_async)
                 await replace(self.executor, tools={tool.name: tool}).attempt([call])
-            for other in earlier.values():
-                if other.stage != _ABSENT:
-                    await other.reached(_LEFT, self.runtime)
-            with self._lock:
-                if call.attempt and call.error and call.error.kind == "unknown_tool":  # only the framework knew
-                    self.referee.meter.count_call(call.tool.name, -1)
-                self.referee.settle([call], turn)
-                if turn is not self.record.turn:
-                    self.judge.decisions += call.decisions
+            for other in earlier:
+                if other.stage != ABSENT:
+                    await other.reached(LEFT, self.runtime)
+            self._settle(call, turn)
             await self.herald.flush()
             return call
         except Exception as error:
@@ -196,17 +161,24 @@ class Hosted(Session):
                 call.status = "new"
             raise
         finally:
-            seat.reach(_LEFT)
+            seat.reach(LEFT)
+
+    def unsettled(self, call_id: str) -> Call | None:
+        seat = self._seats.get(call_id)
+        return seat.call if seat and not seat.call.settled else None
+
+    def is_settled(self, call_id: str) -> bool:
+        return call_id in self._seats and self._seats[call_id].call.settled
 
     def is_last_out(self, due: Collection[str]) -> bool:
         """True once, when all the calls that are due have left."""
         with self._lock:
             was_out = self._is_out or self._is_abandoned
-            self._is_out = all(seat.stage == _LEFT for id, seat in self._seats.items() if id in due)
+            self._is_out = all(seat.stage == LEFT for id, seat in self._seats.items() if id in due)
             return self._is_out and not was_out
 
     def is_in_doubt(self, call_id: str) -> bool:
-        return any(call.id == call_id and call.unknown for call in (self.record.turn or Turn([])).calls)
+        return call_id in self._seats and self._seats[call_id].call.unknown
 
     @property
     def is_waiting(self) -> bool:
@@ -237,8 +209,8 @@ class Hosted(Session):
     async def abandon(self, error: BaseException) -> None:
         with self._lock:  # every call under way hears of a cancellation
             is_first, self._is_abandoned = not self._is_abandoned, True
-        if not self.has_acted and isinstance(error, Exception) and not classify(error, time.time()).transient:
-            self.has_begun = False  # a mistake of set-up
+        if is_mistake(self, error):
+            self.has_begun = False
         if is_first:
             if self._last_words:
                 self.conversation.add("assistant", self._last_words["content"])
@@ -250,27 +222,27 @@ class Hosted(Session):
 
     def _recall(self, history: list[Json], split: int) -> None:
         """Remember the chat's calls, and charge the run for what it spent before a pause."""
-        meter, results = self.referee.meter, _results(self.conversation.messages)
-        prompt = max((index for index, each in enumerate(history[: split + 1]) if _is_prompt(each)), default=-1)
-        for index, message in enumerate(history[: split + 1]):
-            if index > prompt and message["role"] == "assistant":
+        meter, known = self.referee.meter, history[: split + 1]
+        prompt = max((index for index, each in enumerate(known) if wire.said(each)), default=0)
+        for message in known[prompt:]:
+            if message["role"] == "assistant":
                 meter.charge(message)
                 meter.count_turn()
-            for use in of_type("tool_use", message["content"]) if index < split else ():
-                call = self.referee.gate.read(use)
-                self._take(call, results[use["id"]], is_charged=index > prompt)
+        earlier = sum(len(of_type("tool_use", each["content"])) for each in known[:prompt])
+        for index, (use, result) in enumerate(wire.answered(self.conversation.messages)):
+            self._take(self.referee.gate.read(use), result, is_charged=index >= earlier)
 
     def _adopt(self, news: list[Json]) -> None:
         """Take the results of the calls that the framework answered without us."""
-        turn, results = self.record.turn, _results(news)
-        for id, seat in self._seats.items():
-            if turn and id in results and not (call := turn.calls[seat.index]).settled:
-                self._take(call, plain(results[id]), is_charged=True)
-                self.referee.loops.note(call)
-                self.questions.pop(id, None)
-                turn.write_unknown |= call.unknown
+        for result in (result for message in news for result in of_type("tool_result", message["content"])):
+            turn, seat = self.record.turn, self._seats.get(result["tool_use_id"])
+            if turn and seat and not seat.call.settled:
+                self._take(seat.call, plain(result), is_charged=True)
+                self.referee.loops.note(seat.call)
+                self.questions.pop(result["tool_use_id"], None)
+                turn.write_unknown |= seat.call.unknown
                 seat.is_waiting = False
-                seat.reach(_LEFT)
+                seat.reach(LEFT)
 
     def _take(self, call: Call, result: Json, *, is_charged: bool) -> None:
         call.status, call.content, call.error, call.notes, call.settled = "ok", result["content"], None, [], True
@@ -281,57 +253,44 @@ class Hosted(Session):
             self.referee.meter.count_call(call.tool.name)
         self.referee.memory.remember(call)
 
-    def _open(self, content: list[Json], cut_off: bool, ids: list[str] | None = None) -> None:
-        uses = of_type("tool_use", content)
+    def _open(self, content: list[Json], cut_off: bool) -> None:
         self.conversation.add("assistant", content)
-        self.record.turn, self._is_cut = self.referee.open_turn(uses, cut_off), cut_off
-        self._seats = {id: _Seat(index) for index, id in enumerate(ids or [use["id"] for use in uses])}
+        self.record.turn = turn = self.referee.open_turn(of_type("tool_use", content), cut_off)
+        self._seats, self._is_cut = dict(zip(self._ids, map(Seat, turn.calls), strict=True)), cut_off
 
-    def _seat(self, use: Json) -> tuple[_Seat, Turn, Call, dict[str, _Seat]]:
+    def _seat(self, use: Json) -> tuple[Seat, Turn, list[Seat]]:
+        """The call's seat, its turn, and the seats before it."""
         turn, seat, call = self.record.turn, self._seats.get(use["id"]), self.read(use)
         if turn is None or seat is None:  # made by another tool, such as one that runs the model's code
-            return _Seat(0), Turn([call]), call, {}
-        turn.calls[seat.index], seat.is_waiting = call, False
-        self.questions.pop(call.id, None)  # it may be here again, now that a person has answered
-        seat.reach(_ARRIVED)
-        return seat, turn, call, {id: other for id, other in self._seats.items() if other.index < seat.index}
+            return Seat(call), Turn([call]), []
+        if call is not seat.call:
+            turn.calls[:] = [call if each is seat.call else each for each in turn.calls]
+        seat.call, seat.is_waiting = call, False
+        self.questions.pop(use["id"], None)  # it may be here again, now that a person has answered
+        seat.reach(ARRIVED)
+        seats = list(self._seats.values())
+        return seat, turn, seats[: seats.index(seat)]
 
-    async def _wait(self, call: Call, turn: Turn, earlier: dict[str, _Seat], due: Collection[str]) -> bool:
-        """Reads that follow one another run together. Returns whether the call is behind one that waits."""
-        is_behind, is_together = False, call.tool.effect == "read"
-        for id, other in reversed(earlier.items()):
-            if id in due:
-                await other.reached(_ARRIVED, self.runtime, ABSENT_SECONDS)
-            is_together = is_together and turn.calls[other.index].tool.effect == "read"
-            if other.stage != _ABSENT:
-                await other.reached(_ADMITTED if is_together else _LEFT, self.runtime)
-            is_behind |= other.is_waiting and not is_together
-        return is_behind
-
-    def _admit(self, call: Call, turn: Turn, earlier: dict[str, _Seat], permit: Permit, is_behind: bool) -> bool:
-        self.tick()
+    def _admit(self, id: str, call: Call, turn: Turn, earlier: list[Seat], permit: Permit, is_behind: bool) -> bool:
         history = self.referee.memory.history
-        start, beside = len(history), (turn.calls[other.index] for other in earlier.values())
-        history += [other.past() for other in beside if not other.settled]
+        start = len(history)
+        history += [other.call.past() for other in earlier if not other.call.settled]
         try:
             if not self.judge.ending and not (turn.write_unknown and call.tool.effect != "read"):
-                question = next(iter(self.referee.gate.questions(Turn([call]))), None)
-                self.questions.update({call.id: question} if question else {})
-                if (approved := permit(question, is_behind)) is not None:
+                self.tick()
+                for question in self.referee.gate.questions(Turn([call])):
+                    self.questions[id] = replace(question, id=id)
+                if (approved := permit(self.questions.get(id), is_behind)) is not None:
                     turn.answers[call.id] = approved
-                self.questions.pop(call.id, None)
-            return bool(self.referee.admit([call], turn))
+                self.questions.pop(id, None)
+            return bool(self.executor.admit([call], turn))
         finally:
             del history[start:]
 
-
-def _sent(message: Json) -> Json:
-    return {"role": message["role"], "content": message["content"]}
-
-
-def _results(messages: list[Json]) -> dict[str, Json]:
-    return {result["tool_use_id"]: result for each in messages for result in of_type("tool_result", each["content"])}
-
-
-def _is_prompt(message: Json) -> bool:
-    return message["role"] == "user" and not of_type("tool_result", message["content"])
+    def _settle(self, call: Call, turn: Turn) -> None:
+        with self._lock:
+            if call.attempt and call.error and call.error.kind == "unknown_tool":  # only the framework knew
+                self.referee.meter.count_call(call.tool.name, -1)
+            self.referee.settle([call], turn)
+            if turn is not self.record.turn:
+                self.judge.decisions += call.decisions

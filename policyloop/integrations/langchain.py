@@ -2,24 +2,17 @@
 
 import threading
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Coroutine, Mapping, Sequence
 from typing import Annotated, Any, NotRequired, Self
 
-from policyloop.core.call import Json, text_of, with_note
+from policyloop.core.call import Json, interrupted, sendable, text_of, with_note
 from policyloop.core.conversation import blocks_of
 from policyloop.core.decision import PendingCall
 from policyloop.core.fault import ToolError
-from policyloop.dlq import triage
+from policyloop.dlq import Letter
 from policyloop.engine import Engine
-from policyloop.integrations.adapter import (
-    Adapter,
-    ContextMaker,
-    file_block,
-    result_block,
-    text_block,
-    usage_of,
-    use_block,
-)
+from policyloop.integrations import wire
+from policyloop.integrations.adapter import Adapter, ContextMaker
 from policyloop.integrations.hosted import Hosted
 from policyloop.loop.attempts import is_control_flow
 from policyloop.loop.events import Listener
@@ -37,21 +30,24 @@ try:
     from langchain_core.tools import BaseTool
     from langchain_core.utils.function_calling import convert_to_openai_tool
     from langgraph.channels import UntrackedValue
+    from langgraph.config import get_config
     from langgraph.constants import CONFIG_KEY_CHECKPOINTER
     from langgraph.errors import GraphInterrupt
-    from langgraph.types import Command, interrupt
+    from langgraph.types import Command, TracePolicy, interrupt, omit_payload
 except ImportError as error:
-    raise ImportError("this needs LangChain: pip install 'policyloop[langchain]'") from error
+    raise ImportError("this needs LangChain: from a clone of policyloop, pip install '.[langchain]'") from error
 
 
 _CACHE_WRITES = ("cache_creation", "ephemeral_5m_input_tokens", "ephemeral_1h_input_tokens")
+_STOP_REASON_KEYS = ("stop_reason", "finish_reason", "stopReason", "done_reason")
 
 
 class _Slot(dict[str, Any]):
     """Holds an invocation's run. It is an empty dict to whatever serializes the graph's state."""
 
     run: Hosted | None = None
-    letter_id: str | None = None  # stored when a request failed
+    letter: Letter | None = None  # stored when a request failed
+    has_gaps = False  # an earlier invocation left calls without results
     asked: frozenset[str] = frozenset()  # the calls that an earlier invocation put to a person
 
 
@@ -76,6 +72,7 @@ class PolicyMiddleware(AgentMiddleware[PolicyState, Any, Any]):
     """
 
     state_schema = PolicyState
+    trace_policy = TracePolicy(process_inputs=omit_payload, process_outputs=omit_payload)
 
     def __init__(
         self, engine: Engine, *, context: ContextMaker | None = None, on_event: Listener | None = None
@@ -88,14 +85,16 @@ class PolicyMiddleware(AgentMiddleware[PolicyState, Any, Any]):
     def wrap_model_call(self, request: ModelRequest[Any], handler: Any) -> Any:
         return drive(self._model(self._sync, request, handler))
 
-    async def awrap_model_call(self, request: ModelRequest[Any], handler: Any) -> Any:
-        return await self._model(self._async, request, handler)
+    # The async hooks hand back a coroutine. Around an `async def`, LangSmith goes to a thread twice a call, even when
+    # tracing is off, and that costs more than the whole policy.
+    def awrap_model_call(self, request: ModelRequest[Any], handler: Any) -> Coroutine[Any, Any, Any]:
+        return self._model(self._async, request, handler)
 
     def wrap_tool_call(self, request: ToolCallRequest, handler: Any) -> Any:
         return drive(self._tool(self._sync, request, handler))
 
-    async def awrap_tool_call(self, request: ToolCallRequest, handler: Any) -> Any:
-        return await self._tool(self._async, request, handler)
+    def awrap_tool_call(self, request: ToolCallRequest, handler: Any) -> Coroutine[Any, Any, Any]:
+        return self._tool(self._async, request, handler)
 
     def after_agent(self, state: PolicyState, runtime: Any) -> Json | None:
         return drive(self._end(state))
@@ -106,22 +105,13 @@ class PolicyMiddleware(AgentMiddleware[PolicyState, Any, Any]):
     async def _model(self, runtime: Runtime, request: ModelRequest[Any], handler: Any) -> Any:
         state: Any = request.state
         slot, model = state["policy_slot"], request.model
-        if slot.letter_id:  # an outer middleware is trying again, so nobody else may resume the run
-            stale, slot.letter_id = triage.Filter(id=[slot.letter_id]), None
-            await runtime.blocking(lambda: triage.resolve(self._adapter.engine.store, stale, "The agent went on."))
-        if slot.run is None:
-            name = getattr(model, "model", None) or getattr(model, "model_id", None) or getattr(model, "model_name", "")
-            host = Host(self._tools(request.tools), {"model": str(name)}, provider=provider_of(model))
-            slot.run = self._adapter.open(
-                runtime, host, request.runtime.context, _history(request.messages), in_turn=False
-            )
-        run: Hosted = slot.run
+        run: Hosted = slot.run or self._open(runtime, request, slot)
         try:
             run.offer(self._tools(request.tools))
             system = request.system_message.text if request.system_message else None
             run.request.update(max_tokens=getattr(model, "max_tokens", None) or 4096, system=system)
             news = _news(request.messages)
-            call_id, addition = await run.before_request(_history(news))
+            call_id, addition = await run.before_request(_unheard(run, news))
             amended = {
                 id(each): each.model_copy(update={"content": with_note(_blocks(each.content), addition)})
                 for each in news
@@ -129,17 +119,23 @@ class PolicyMiddleware(AgentMiddleware[PolicyState, Any, Any]):
             }
             if amended:
                 request = request.override(messages=[amended.get(id(each), each) for each in request.messages])
+            if slot.has_gaps:
+                request = request.override(messages=_closed(run, request.messages))
             if run.wants_summary:
-                request = request.override(tool_choice={"type": "none"}, response_format=None)
+                none = {"type": "none"} if "anthropic" in model._llm_type else "none"  # which it takes for a name
+                request = request.override(tool_choice=none, response_format=None)
             if outcome := run.record.outcome:
                 response = ModelResponse[Any]([AIMessage(outcome.text or f"The run was stopped. {outcome.reason}")])
             else:
                 response = await runtime.resolve(handler(request))
                 await run.replied(_reply(next(each for each in response.result if isinstance(each, AIMessage))))
+            # From here the graph can pause unseen and be resumed, so a checkpoint of ours would be a second copy.
+            if run.record.keeper.hold and get_config()["configurable"].get(CONFIG_KEY_CHECKPOINTER):
+                await runtime.blocking(lambda: run.record.keeper.keep(None))
         except BaseException as error:
             slot.run = None  # if the node is tried again, the run is opened anew from the messages
             await (run.end([], paused=True) if _is_pause(error) else run.abandon(error))
-            slot.letter_id = run.record.outcome and run.record.outcome.dead_letter_id
+            slot.letter = run.record.outcome.dead_letter if run.record.outcome else None
             raise
         return (
             ExtendedModelResponse(response, Command(update={"messages": [*amended.values()]})) if amended else response
@@ -202,7 +198,16 @@ class PolicyMiddleware(AgentMiddleware[PolicyState, Any, Any]):
     async def _end(self, state: PolicyState) -> Json | None:
         slot = state["policy_slot"]
         run, slot.run = slot.run, None
-        return {"outcome": await run.end(_history(_news(state["messages"])))} if run else None
+        return {"outcome": await run.end(_unheard(run, _news(state["messages"])))} if run else None
+
+    def _open(self, runtime: Runtime, request: ModelRequest[Any], slot: _Slot) -> Hosted:
+        model, history = request.model, _history(request.messages)
+        name = getattr(model, "model", None) or getattr(model, "model_id", None) or getattr(model, "model_name", "")
+        host = Host(self._tools(request.tools), {"model": str(name)}, provider=provider_of(model))
+        slot.run = run = self._adapter.open(runtime, host, request.runtime.context, history, in_turn=False)
+        slot.has_gaps = len(_closed(run, request.messages)) > len(request.messages)
+        run.record.keeper.superseded = slot.letter  # an outer middleware is trying again, so nobody else may
+        return run
 
     async def _resume(self, runtime: Runtime, request: ToolCallRequest) -> Hosted:
         """Open a run in mid-turn. What the turn's other calls did is still only in the checkpoint's pending writes."""
@@ -253,12 +258,12 @@ def _answer(value: Any, call_id: str) -> ToolMessage | None:
 def _blocks(content: Any) -> Any:
     if isinstance(content, str):
         return content
-    return [text_block(each) if isinstance(each, str) else each for each in content]
+    return [wire.text(each) if isinstance(each, str) else each for each in content]
 
 
 def _capped(message: ToolMessage, text: str) -> Any:
     others = [block for block in blocks_of(_blocks(message.content)) if block.get("type") != "text"]
-    return [text_block(text), *others] if others else text
+    return [wire.text(text), *others] if others else text
 
 
 def _content(message: BaseMessage) -> Any:
@@ -269,36 +274,31 @@ def _content(message: BaseMessage) -> Any:
     standard: list[Any] = message.content_blocks
     for block in standard:
         if block["type"] in ("text", "text-plain") and block.get("text", "").strip():
-            blocks.append(text_block(block["text"]))
+            blocks.append(wire.text(block["text"]))
         elif block["type"] in ("image", "file") and (block.get("url") or block.get("base64")):
             media_type = block.get("mime_type", block["type"])
-            blocks.append(file_block(media_type, data=block.get("base64", ""), url=block.get("url", "")))
+            blocks.append(wire.file(media_type, data=block.get("base64", ""), url=block.get("url", "")))
         elif block["type"] == "non_standard":
             blocks.append(block["value"])
     return blocks
 
 
 def _use(call: Mapping[str, Any]) -> Json:
-    return use_block(call["id"], call["name"], call["args"])
+    return wire.use(call["id"], call["name"], call["args"])
 
 
 def _reply(message: AIMessage) -> Json:
-    facts, reason = message.response_metadata, message.response_metadata.get("stop_reason")
-    if facts.get("model_provider") == "anthropic" and not (reason or facts.get("finish_reason")):
+    facts = message.response_metadata
+    reason = next(filter(None, map(facts.get, _STOP_REASON_KEYS)), None)
+    if facts.get("model_provider") == "anthropic" and not reason:
         reason = "max_tokens"  # a stream that broke off, whose half-written call LangChain would complete and run
     if "input_tokens" not in (usage := facts.get("usage") or {}):  # the API's own is kept only if not streamed
         counts: Any = message.usage_metadata or {}
         cache = counts.get("input_token_details", {})
         read, written = cache.get("cache_read", 0), sum(cache.get(key, 0) for key in _CACHE_WRITES)
-        usage = usage_of(counts.get("input_tokens", 0), counts.get("output_tokens", 0), read, written, cache)
-    content = [*blocks_of(message.text), *map(_use, message.tool_calls)]
-    return {
-        "role": "assistant",
-        "content": content,
-        "model": facts.get("model_name"),
-        "stop_reason": reason,
-        "usage": usage,
-    }
+        usage = wire.usage(counts.get("input_tokens", 0), counts.get("output_tokens", 0), read, written, cache)
+    content = [*blocks_of(sendable(message.text)), *map(_use, message.tool_calls)]
+    return wire.reply(content, facts.get("model_name"), reason, usage)
 
 
 def _history(messages: Sequence[BaseMessage]) -> list[Json]:
@@ -307,7 +307,7 @@ def _history(messages: Sequence[BaseMessage]) -> list[Json]:
         if isinstance(message, AIMessage):
             history.append(_reply(message))
         elif isinstance(message, ToolMessage):
-            result = result_block(message.tool_call_id, _content(message), is_error=message.status == "error")
+            result = wire.result(message.tool_call_id, _content(message), is_error=message.status == "error")
             history.append({"role": "user", "content": [result]})
         elif not isinstance(message, SystemMessage):
             history.append({"role": "user", "content": _content(message)})
@@ -319,6 +319,29 @@ def _news(messages: Sequence[BaseMessage]) -> Sequence[BaseMessage]:
     while start and not isinstance(messages[start - 1], AIMessage):
         start -= 1
     return messages[start:]
+
+
+def _unheard(run: Hosted, news: Sequence[BaseMessage]) -> list[Json]:
+    """All but the results that the run gave itself."""
+    return _history(
+        [each for each in news if not (isinstance(each, ToolMessage) and run.is_settled(each.tool_call_id))]
+    )
+
+
+def _closed(run: Hosted, messages: Sequence[Any]) -> list[Any]:
+    """With a result for each call that a cancellation left without one, or no model would take the thread again."""
+    closed: list[Any] = []
+    asked: dict[str, str] = {}
+    for message in messages:
+        if isinstance(message, ToolMessage):
+            asked.pop(message.tool_call_id, None)
+        else:
+            for id, name in asked.items():
+                text = interrupted(run.referee.gate.policy_of(name).effect)
+                closed.append(ToolMessage(text, tool_call_id=id, name=name, status="error"))
+            asked = {call["id"]: call["name"] for call in getattr(message, "tool_calls", ())}
+        closed.append(message)
+    return closed
 
 
 def _unanswered(messages: Sequence[Any]) -> set[str]:

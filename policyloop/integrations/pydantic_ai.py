@@ -1,9 +1,10 @@
 """A policy as a pydantic-ai capability: `Agent(..., capabilities=[PolicyCapability(engine)])`."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from copy import copy
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any, Self
 
 from pydantic import ValidationError
@@ -13,15 +14,8 @@ from policyloop.core.call import Json, text_of
 from policyloop.core.decision import PendingCall
 from policyloop.core.fault import ToolError
 from policyloop.engine import Engine
-from policyloop.integrations.adapter import (
-    Adapter,
-    ContextMaker,
-    file_block,
-    result_block,
-    text_block,
-    usage_of,
-    use_block,
-)
+from policyloop.integrations import wire
+from policyloop.integrations.adapter import Adapter, ContextMaker
 from policyloop.integrations.hosted import Hosted
 from policyloop.loop.events import Listener
 from policyloop.loop.outcome import RunFailed
@@ -37,9 +31,8 @@ try:
     from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
     from pydantic_ai.models import ModelRequestContext
 except ImportError as error:
-    raise ImportError("this needs pydantic-ai: pip install 'policyloop[pydantic-ai]'") from error
+    raise ImportError("this needs pydantic-ai: from a clone of policyloop, pip install '.[pydantic-ai]'") from error
 
-_STOP_REASONS = {"length": "max_tokens", "content_filter": "refusal"}
 _FEEDBACK = (exceptions.ModelRetry, exceptions.ToolFailed)
 _BEHIND = {"rule": "engine.order", "reason": "It comes after a call that needs approval."}
 
@@ -74,7 +67,7 @@ class PolicyCapability(AbstractCapability[Any]):
             result: AgentRunResult[Any] = await handler()
             if self._run:
                 paused = isinstance(result.output, DeferredToolRequests)
-                outcome = await self._run.end(_news(result.all_messages()), paused=paused)
+                outcome = await self._run.end(_news(self._run, result.all_messages()), paused=paused)
                 if outcome.status == "tripped":
                     raise RunFailed(outcome)
                 result._state.metadata = {**(result.metadata or {}), "outcome": outcome}  # it has no setter
@@ -93,14 +86,15 @@ class PolicyCapability(AbstractCapability[Any]):
         settings = request_context.model_settings or {}
         run.request.update(max_tokens=settings.get("max_tokens", 4096), system=_system(messages))
         results = {part.tool_call_id: part for part in messages[-1].parts if isinstance(part, parts.ToolReturnPart)}
-        for call in run.record.turn.calls if run.record.turn else ():
-            if (part := results.get(call.id)) and part.retry and part.retry.cause == "unknown_tool":  # has no hook
-                use = use_block(call.id, part.tool_name, call.given)
+        for part in results.values():
+            if part.retry and part.retry.cause == "unknown_tool" and (call := run.unsettled(part.tool_call_id)):
+                use = wire.use(part.tool_call_id, part.tool_name, call.given)  # no tool hook has heard of it
                 part.content = (await run.call(use, _withdrawn, lambda *_: None)).result()["content"]
                 if ctx.tool_manager and ctx.tool_manager.ctx:  # the policy says how often is too often
                     ctx.tool_manager.ctx.retries.pop(part.tool_name, None)
-        call_id, addition = await run.before_request(_news(messages))
-        if addition and (part := results.get(call_id)):
+        call_id, addition = await run.before_request(_news(run, messages))
+        if addition and call_id in results:
+            part = results[call_id]
             part.content = _with_text(part, f"{part.model_response_str(wrap_if_error=False)}\n\n{addition}")
         if outcome := run.record.outcome:
             if outcome.text is None or parameters.output_mode != "text":
@@ -114,10 +108,10 @@ class PolicyCapability(AbstractCapability[Any]):
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, response: parts.ModelResponse
     ) -> parts.ModelResponse:
         run, reply = self._opened(ctx, in_turn=False), _reply(response)
-        outputs = {tool.name for tool in request_context.model_request_parameters.output_tools}
+        outputs = [tool.name for tool in request_context.model_request_parameters.output_tools]
         if run.wants_summary and (calls := response.tool_calls) and all(call.tool_name in outputs for call in calls):
             summary = json.dumps(calls[0].args_as_dict())  # an agent with an output type summarizes in that type
-            reply |= {"content": [text_block(summary)], "stop_reason": "end_turn"}
+            reply |= {"content": [wire.text(summary)], "stop_reason": "end_turn"}
         await run.replied(reply)
         return response
 
@@ -127,9 +121,10 @@ class PolicyCapability(AbstractCapability[Any]):
         """A bad input goes on to the policy, and not to the framework's count of retries."""
         if tool_def.kind != "function":
             return await handler(args)
-        read = self._opened(ctx, in_turn=True).read(_call(call))
+        use = _call(call)
+        given = self._opened(ctx, in_turn=True).read(use).given
         try:
-            return await handler(args if read.given == call.args_as_dict() else read.given)
+            return await handler(args if given == use["input"] else given)
         except (ValidationError, *_FEEDBACK) as error:
             self._invalid[call.tool_call_id] = error
             return {}
@@ -138,14 +133,11 @@ class PolicyCapability(AbstractCapability[Any]):
         self, ctx: RunContext[Any], *, call: parts.ToolCallPart, tool_def: ToolDefinition, args: Any, handler: Any
     ) -> Any:
         run, invalid = self._opened(ctx, in_turn=True), self._invalid.pop(call.tool_call_id, None)
-        returned: list[tuple[Any, parts.ToolReturnPart, Any]] = []
+        returned: list[tuple[Any, Any]] = []
 
         async def job(input: Json) -> Any:
             value = await _unwrapped(handler, args, invalid)
-            whole = value if isinstance(value, parts.ToolReturn) else parts.ToolReturn(value)
-            part = parts.ToolReturnPart(call.tool_name, whole.return_value, call.tool_call_id)
-            shown = [item for item in whole.content or () if parts.is_multi_modal_content(item)]
-            returned.append((value, part, content := result_content(_content(part, shown))))
+            returned.append((value, content := result_content(_shown(value))))
             return content
 
         def permit(question: PendingCall | None, is_behind: bool) -> bool | None:
@@ -159,10 +151,10 @@ class PolicyCapability(AbstractCapability[Any]):
         result = (await run.call(_call(call), job, permit)).result()
         if result.get("is_error"):
             raise exceptions.ToolFailed(result["content"])
-        value, part, content = returned[-1]
+        value, content = returned[-1]
         if result["content"] == content:
             return value
-        capped = _with_text(part, text_of(result["content"]))
+        capped = _with_text(_part(value), text_of(result["content"]))
         return replace(value, return_value=capped) if isinstance(value, parts.ToolReturn) else capped
 
     def _opened(self, ctx: RunContext[Any], *, in_turn: bool) -> Hosted:
@@ -194,23 +186,36 @@ def _withdrawn(input: Json) -> None:
     raise ToolError("The call was not run, because the tool is not on offer now.", kind="unknown_tool")
 
 
+def _part(value: Any) -> parts.ToolReturnPart:
+    return parts.ToolReturnPart("", value.return_value if isinstance(value, parts.ToolReturn) else value)
+
+
+def _shown(value: Any) -> Any:
+    """All that the model gets to see of what a tool returned."""
+    if isinstance(value, str):
+        return value
+    beside = (value.content or ()) if isinstance(value, parts.ToolReturn) else ()
+    return _content(_part(value), [item for item in beside if parts.is_multi_modal_content(item)])
+
+
 def _with_text(part: parts.ToolReturnPart, text: str) -> Any:
     return [text, *part.files] if part.files else text
 
 
 def _call(part: parts.ToolCallPart) -> Json:
-    return use_block(part.tool_call_id, part.tool_name, part.args_as_dict())
+    return wire.use(part.tool_call_id, part.tool_name, part.args_as_dict())
 
 
 def _block(item: Any) -> Json | None:
+    if isinstance(item, str):
+        return wire.text(item) if item.strip() else None
     if isinstance(item, parts.BinaryContent) and (item.is_image or item.media_type == "application/pdf"):
-        return file_block(item.media_type, data=item.base64)
+        return wire.file(item.media_type, data=item.base64)
     if isinstance(item, parts.ImageUrl):
-        return file_block("image", url=item.url)
+        return wire.file("image", url=item.url)
     if parts.is_multi_modal_content(item):
-        return text_block(f"(the file {item.identifier})")
-    text = item if isinstance(item, str) else getattr(item, "content", "")
-    return text_block(text) if text.strip() else None
+        return wire.text(f"(the file {item.identifier})")
+    return _block(getattr(item, "content", ""))
 
 
 def _content(part: parts.ToolReturnPart, shown: Sequence[Any] = ()) -> Any:
@@ -221,24 +226,23 @@ def _content(part: parts.ToolReturnPart, shown: Sequence[Any] = ()) -> Any:
 def _reply(response: parts.ModelResponse) -> Json:
     """Thinking is left out: it is signed for the exact request, which a letter cannot make again."""
     blocks = (
-        _call(part) if isinstance(part, parts.ToolCallPart) else _block(part)
+        _call(part) if isinstance(part, parts.ToolCallPart) else _block(part.content)
         for part in response.parts
         if isinstance(part, parts.ToolCallPart | parts.TextPart)
     )
-    usage, reason = response.usage, _STOP_REASONS.get(response.finish_reason or "")
+    usage, reason = response.usage, response.finish_reason
     if response.provider_name == "anthropic" and "finish_reason" not in (response.provider_details or {}):
-        reason = "max_tokens"  # a stream that broke off, which the framework takes for whole
+        reason = "length"  # a stream that broke off, which the framework takes for whole
     counts = usage.input_tokens, usage.output_tokens, usage.cache_read_tokens, usage.cache_write_tokens
-    facts = {"model": response.model_name, "stop_reason": reason, "usage": usage_of(*counts, usage.details)}
-    return {"role": "assistant", "content": list(filter(None, blocks)), **facts}
+    return wire.reply(list(filter(None, blocks)), response.model_name, reason, wire.usage(*counts, usage.details))
 
 
-def _request(request: parts.ModelRequest) -> Json:
+def _request(request: Iterable[parts.ModelRequestPart]) -> Json:
     results: list[Json] = []
     said: list[Any] = []
-    for part in request.parts:
+    for part in request:
         if isinstance(part, parts.ToolReturnPart) and part.outcome != "interrupted":  # which the run closes itself
-            results.append(result_block(part.tool_call_id, _content(part), is_error=part.outcome != "success"))
+            results.append(wire.result(part.tool_call_id, _content(part), is_error=part.outcome != "success"))
         elif isinstance(part, parts.UserPromptPart):
             said += [part.content] if isinstance(part.content, str) else part.content
         elif isinstance(part, parts.RetryFeedbackPart):
@@ -247,15 +251,16 @@ def _request(request: parts.ModelRequest) -> Json:
 
 
 def _history(messages: Sequence[parts.ModelMessage]) -> list[Json]:
-    converted = (_reply(each) if isinstance(each, parts.ModelResponse) else _request(each) for each in messages)
+    converted = (_reply(each) if isinstance(each, parts.ModelResponse) else _request(each.parts) for each in messages)
     return [message for message in converted if message["content"]]
 
 
-def _news(messages: Sequence[parts.ModelMessage]) -> list[Json]:
-    start = len(messages)
-    while start and isinstance(messages[start - 1], parts.ModelRequest):
-        start -= 1
-    return _history(messages[start:])
+def _news(run: Hosted, messages: Sequence[parts.ModelMessage]) -> list[Json]:
+    """What has come since the last reply, less the results that the run gave itself."""
+    news: list[Any] = []
+    for message in takewhile(lambda each: isinstance(each, parts.ModelRequest), reversed(messages)):
+        news[:0] = [part for part in message.parts if not run.is_settled(getattr(part, "tool_call_id", ""))]
+    return [_request(news)] if news else []
 
 
 def _system(messages: Sequence[parts.ModelMessage]) -> str | None:

@@ -6,15 +6,17 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
-from policyloop.core.call import Json
+from policyloop.core.call import Json, with_note
 from policyloop.core.classify import classify
 from policyloop.core.conversation import of_type
 from policyloop.loop.outcome import Outcome
-from policyloop.loop.plain import plain
+from policyloop.loop.plain import checked_reply, copied, plain
 from policyloop.loop.requests import Requests
-from policyloop.loop.runtime import drive
+from policyloop.loop.runtime import AsyncRuntime, Clock, Runtime, SyncRuntime, drive
 from policyloop.loop.session import Session
 from policyloop.loop.start import Start
+
+Starter = Callable[[Runtime], Awaitable[Start]]
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,6 @@ class Step:
     next: Literal["continue", "summarize", "stop"]
     results: list[Json]  # the `tool_result` blocks
     messages: list[Json] = field(repr=False)  # to append to the history: the reply, then the results
-    request: Json = field(repr=False)  # every keyword of the next request; empty once the run has ended
     outcome: Outcome | None = None
 
     @property
@@ -36,9 +37,17 @@ class LeavingEarly(BaseException):
     """Stands for a `break` or a `return` in mid-run, which ends the run as a cancellation does."""
 
 
+def is_mistake(session: Session, error: BaseException | None) -> bool:
+    """Whether this is a mistake of set-up, such as a wrong key, which is raised and leaves no letter."""
+    return not session.has_acted and isinstance(error, Exception) and not classify(error, time.time()).transient
+
+
 class _Guard:
-    def __init__(self, start: Callable[[], Awaitable[Start]], provider: str) -> None:
-        self._start, self._provider = start, provider
+    _runtime: Callable[[Clock], Runtime]
+
+    def __init__(self, start: Starter, clock: Clock, provider: str) -> None:
+        self._start, self._clock, self._provider = start, clock, provider
+        self._last_reply: object = None
         self._entered: Session | None = None
         self._telemetry = ExitStack()
         self._is_busy = False
@@ -50,14 +59,14 @@ class _Guard:
     @property
     def messages(self) -> list[Json]:
         """The history so far."""
-        return list(self._session.conversation.messages)
+        return [copied(message) for message in self._session.conversation.messages]
 
     @property
     def request(self) -> Json:
-        """Every keyword of the next request, for `client.messages.create(**guard.request)`."""
+        """Every keyword of the next request, for `client.messages.create(**guard.request)`. It is yours to edit."""
         self._check_running()
         request = self._requests.next()
-        return {**request, "messages": list(request["messages"])}
+        return request | copied({name: request[name] for name in ("messages", "tools", "system") if name in request})
 
     @property
     def outcome(self) -> Outcome:
@@ -78,7 +87,7 @@ class _Guard:
     async def _enter(self) -> None:
         if self._entered:
             raise RuntimeError("a guard serves one run: ask the engine for another")
-        start = await self._start()
+        start = await self._start(self._runtime(self._clock))
         self._entered, self._requests = start.session, Requests(start.session, self._provider)
         with ExitStack() as telemetry:
             telemetry.enter_context(start.session.herald.active())
@@ -86,27 +95,35 @@ class _Guard:
             self._telemetry = telemetry.pop_all()
 
     async def _step(self, reply: Any) -> Step:
-        from policyloop.loop.plain import checked_reply  # with the SDK, which takes a second to import
-
         self._check_running()
         given = plain(reply) if isinstance(reply, Mapping) or hasattr(reply, "model_dump") else {}
         if not {"content", "stop_reason"} <= given.keys():
             raise TypeError(f"step takes the whole Message, with its content and stop_reason, not {reply!r:.80}")
-        return await self._after(lambda: self._session.step(checked_reply(given)))
+        if reply is self._last_reply and given.get("id"):
+            raise ValueError(f"step has taken the reply {given['id']} already, and its calls must not run twice")
+        self._last_reply, given = reply, checked_reply(given)
+        ids = [use["id"] for use in of_type("tool_use", given["content"])]
+        return await self._after(lambda: self._session.step(given), ids)
 
     async def _failed(self, error: Exception) -> Step:
         self._check_running()
-        return await self._after(lambda: self._session.request_failed(classify(error, time.time())))
+        if is_mistake(self._session, error):
+            raise error
+        return await self._after(lambda: self._session.request_failed(classify(error, time.time())), [])
 
-    async def _after(self, work: Callable[[], Awaitable[None]]) -> Step:
+    async def _after(self, work: Callable[[], Awaitable[None]], ids: list[str]) -> Step:
         session = self._session
         known = len(session.conversation.messages)
         await self._advance(work)
-        added = plain(session.conversation.messages[known:])
-        results = [result for message in added for result in of_type("tool_result", message["content"])]
+        added = [copied(message) for message in session.conversation.messages[known:]]
+        answer = added[-1]["content"] if added and added[-1]["role"] == "user" else []
+        # These alone must do for a host that appends its own reply: under its ids, and with any instruction.
+        results = [{**each, "tool_use_id": id} for each, id in zip(of_type("tool_result", answer), ids, strict=False)]
+        for instruction in of_type("text", answer) if results else ():
+            results[-1]["content"] = with_note(results[-1]["content"], instruction["text"])
         if self.done:
-            return Step("stop", results, added, {}, self.outcome)
-        return Step("summarize" if session.wants_summary else "continue", results, added, self.request)
+            return Step("stop", results, added, self.outcome)
+        return Step("summarize" if session.wants_summary else "continue", results, added)
 
     async def _advance(self, work: Callable[[], Awaitable[None]]) -> None:
         """Leaves the run ready for a request, or else ended and stored."""
@@ -126,6 +143,8 @@ class _Guard:
     async def _exit(self, error: BaseException | None) -> None:
         with self._telemetry:
             if not self.done:
+                if is_mistake(self._session, error):
+                    self._session.has_begun = False
                 await self._session.abandon(error or LeavingEarly())
                 if error is None:
                     self._session.herald.warn("the block was left in mid-run: give `step` every reply, the last too")
@@ -133,6 +152,8 @@ class _Guard:
 
 class Guard(_Guard):
     """One run, from `Engine.guard`."""
+
+    _runtime = SyncRuntime
 
     def __enter__(self) -> Self:
         drive(self._enter())
@@ -152,6 +173,11 @@ class Guard(_Guard):
 
 class AsyncGuard(_Guard):
     """As `Guard`, from `Engine.aguard`."""
+
+    _runtime = AsyncRuntime
+
+    def __init__(self, like: Guard) -> None:
+        super().__init__(like._start, like._clock, like._provider)
 
     async def __aenter__(self) -> Self:
         await self._enter()

@@ -9,6 +9,7 @@ from functools import partial
 
 from tests.benchmarks import peers  # isort: skip - it turns the frameworks' telemetry off before they load
 from langchain.agents.middleware import AgentMiddleware
+from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.usage import UsageLimits
 
 from policyloop import Engine
@@ -33,16 +34,20 @@ class EmptyHooks(AgentMiddleware):
     def wrap_model_call(self, request, handler):
         return handler(request)
 
-    async def awrap_model_call(self, request, handler):
-        return await handler(request)
-
-    wrap_tool_call, awrap_tool_call = wrap_model_call, awrap_model_call
+    awrap_model_call = wrap_tool_call = awrap_tool_call = wrap_model_call
 
     def after_agent(self, state, runtime):
         return None
 
     async def aafter_agent(self, state, runtime):
         return None
+
+
+class EmptyCapability(AbstractCapability):
+    """Likewise for pydantic-ai, which calls most hooks of any capability."""
+
+    async def after_model_request(self, ctx, *, request_context, response):
+        return response
 
 
 def frameworks(turns, wait):
@@ -56,7 +61,8 @@ def frameworks(turns, wait):
         graph, state = peers.langchain_agent(model, [lookup], middleware=middleware), {"messages": MESSAGES}
         return lambda: (wait(graph.ainvoke(state)) if is_async else graph.invoke(state))["messages"][-1].text
 
-    yield "pydantic-ai", {"bare": pydantic_ai(), "ours": pydantic_ai(PolicyCapability(engine))}
+    layers = {"bare": [], "ours": [PolicyCapability(engine)], "empty": [EmptyCapability()]}
+    yield "pydantic-ai", {label: pydantic_ai(*capabilities) for label, capabilities in layers.items()}
     for name, is_async in (("LangChain, sync", False), ("LangChain, async", True)):
         layers = {"bare": [], "ours": [PolicyMiddleware(engine)], "empty": [EmptyHooks()]}
         yield name, {label: langchain(is_async, *middleware) for label, middleware in layers.items()}
@@ -78,7 +84,7 @@ def main():
                 times = interleaved(jobs, max(1, options.sample // turns))
                 added = {label: f"{seconds / times['bare'] - 1:+.1%}" for label, seconds in times.items()}
                 each = [f"{times[label] / turns * 1000:.2f}" for label in ("bare", "ours")]
-                rows.append([name, turns, *each, added["ours"], added.get("empty", "")])
+                rows.append([name, turns, *each, added["ours"], added["empty"]])
     table("CPU a turn", ["Framework", "Turns", "ms, alone", "ms, with a policy", "Added", "By empty hooks"], rows)
 
 

@@ -14,7 +14,7 @@ from langgraph.types import Command, interrupt
 from pydantic import BaseModel
 
 from policyloop.dlq import triage
-from policyloop.integrations import hosted
+from policyloop.integrations import seat
 from policyloop.integrations.langchain import PolicyMiddleware
 from policyloop.testing import ScriptedModel, api_error, call, cut, thinking
 from tests.support.runs import READS, TASK, Shop, assert_sendable, decided, engine_for, results, rule, said
@@ -31,7 +31,7 @@ def charge(amount, id=None):
 
 @pytest.fixture(params=["sync", "async"])
 def invoke(request, monkeypatch):
-    monkeypatch.setattr(hosted, "ABSENT_SECONDS", 600)  # a test that waits for an absent call must say so
+    monkeypatch.setattr(seat, "ABSENT_SECONDS", 600)  # a test that waits for an absent call must say so
     if request.param == "sync":
         return lambda agent, input, config=THREAD, **options: agent.invoke(input, config, **options)
     return lambda agent, input, config=THREAD, **options: asyncio.run(agent.ainvoke(input, config, **options))
@@ -180,7 +180,7 @@ def test_one_task_at_a_time_does_not_deadlock(invoke):
 
 
 def test_a_call_that_an_earlier_middleware_answers_holds_up_no_other(monkeypatch):
-    monkeypatch.setattr(hosted, "ABSENT_SECONDS", 0.05)
+    monkeypatch.setattr(seat, "ABSENT_SECONDS", 0.05)
 
     @wrap_tool_call
     def cached(request, handler):
@@ -290,3 +290,64 @@ def test_a_result_can_be_saved_by_an_outer_graph():
     agent = langchain_agent(engine_for(), ScriptedModel([charge(1), "Done."]), Shop().tools)
     saver = InMemorySaver()
     assert saver.serde.dumps_typed(agent.invoke(START_STATE))[0] == "msgpack"
+
+
+def test_a_thread_that_was_cancelled_in_mid_call_takes_further_messages():
+    charges = []
+
+    async def main():
+        async def charge(amount: int) -> None:
+            charges.append(amount)
+            task.cancel()
+            await asyncio.Event().wait()
+
+        model = ScriptedModel([*[call("charge", {"amount": 1})] * 2, "Unsure.", "Hello."])
+        agent = langchain_agent(engine_for(), model, [charge], checkpointer=InMemorySaver())
+        task = asyncio.create_task(agent.ainvoke(START_STATE, THREAD))
+        await asyncio.wait([task])
+        return [(await agent.ainvoke(START_STATE, THREAD))["outcome"].text for _ in range(2)], model.rejected
+
+    assert (asyncio.run(main()), charges) == ((["Unsure.", "Hello."], []), [1])
+
+
+@pytest.mark.parametrize(
+    ("options", "answer"),
+    [
+        (
+            {"before": [HumanInTheLoopMiddleware({"charge": True})]},
+            Command(resume={"decisions": [{"type": "approve"}]}),
+        ),
+        ({"interrupt_before": ["tools"]}, None),
+    ],
+)
+def test_a_pause_outside_the_hooks_leaves_no_checkpoint_to_redrive(invoke, options, answer):
+    engine, shop = engine_for("[recovery]\ncheckpoints = true"), Shop()
+    model = ScriptedModel([charge(1), "Done."])
+    agent = langchain_agent(engine, model, shop.tools, checkpointer=InMemorySaver(), **options)
+    invoke(agent, START_STATE)
+    assert (shop.charges, letters(engine)) == ([], [])
+    assert (invoke(agent, answer)["outcome"].status, shop.charges, letters(engine)) == ("completed", [1], [])
+
+
+def test_a_graph_with_a_checkpointer_still_saves_each_write_first(invoke):
+    engine, saved = engine_for("[recovery]\ncheckpoints = true"), []
+
+    def charge(amount: int) -> None:
+        saved.extend(letter["unknown_write"] for letter in letters(engine))
+
+    model = ScriptedModel([*(call("charge", {"amount": n}) for n in range(2)), "Done."])
+    invoke(langchain_agent(engine, model, [charge], checkpointer=InMemorySaver()), START_STATE)
+    assert (saved, letters(engine)) == ([True, True], [])
+
+
+def test_an_unknown_write_that_an_earlier_middleware_retries_stays_unknown():
+    @wrap_tool_call
+    def again(request, handler):
+        handler(request)
+        return handler(request)
+
+    shop, model = Shop(TimeoutError()), ScriptedModel([charge(1), "Unsure.", charge(1), "Done."])
+    agent = langchain_agent(engine_for(), model, shop.tools, before=[again], checkpointer=InMemorySaver())
+    agent.invoke(START_STATE, THREAD)
+    agent.invoke(START_STATE, THREAD)
+    assert shop.charges == [1]

@@ -317,6 +317,6 @@ def test_importing_the_package_and_making_an_engine_loads_no_extra():
 def test_a_missing_extra_names_its_install_command(module, extra):
     program = f"import sys; sys.modules['{module}'] = None; import policyloop.integrations.{module}"
     assert (
-        f"pip install 'policyloop[{extra}]'"
+        f"pip install '.[{extra}]'"
         in subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr
     )

@@ -3,8 +3,10 @@ import asyncio
 import anthropic
 import pytest
 
-from policyloop import AlreadyResumed, Engine, ToolError
+from policyloop import AlreadyResumed, Engine, Tool, ToolError
+from policyloop.dlq import triage
 from policyloop.testing import ScriptedModel, VirtualClock, api_error, call, thinking
+from tests.support.runs import Shop
 
 REQUEST = {"model": "claude-sonnet-5-6", "max_tokens": 100}
 ASKS = 'version = 1\n[[rules]]\nid = "check"\non = "tool_call"\naction = "ask"'
@@ -56,7 +58,7 @@ def test_a_forced_summary_is_asked_for_without_tools():
     with Engine().guard(tools=[lookup], messages=hello(), **REQUEST) as guard:
         steps = [guard.step(model.client().messages.create(**guard.request)) for _ in range(4)]
     assert [step.next for step in steps] == ["continue", "continue", "summarize", "stop"]
-    assert steps[2].request["tool_choice"] == {"type": "none"}
+    assert model.requests[3]["tool_choice"] == {"type": "none"}
     assert (guard.outcome.status, guard.outcome.rule) == ("summarized", "repeated-failure")
 
 
@@ -137,3 +139,51 @@ def test_misuse_is_named():
         pass
     with pytest.raises(TypeError, match="either messages="), engine.guard(**REQUEST):
         pass
+
+
+def test_the_results_alone_do_for_a_host_that_appends_its_own_replies():
+    engine, sent = Engine.from_toml("[budget]\nmax_turns = 2"), []
+    with engine.guard(tools=[lookup], messages=hello()) as guard:
+        for id in (1, 2):  # from a server that numbers every reply's calls from zero
+            reply = {"content": [call("lookup", {"id": id}, id="call_0")], "stop_reason": "tool_use"}
+            sent += guard.step(reply).results
+        guard.step({"content": [{"type": "text", "text": "Two found."}], "stop_reason": "end_turn"})
+    assert [(each["type"], each["tool_use_id"]) for each in sent] == [("tool_result", "call_0")] * 2
+    assert sent[1]["content"].startswith("record 2\n\n") and "no more tools can be called" in sent[1]["content"]
+    assert (guard.outcome.status, guard.outcome.text) == ("summarized", "Two found.")
+
+
+def test_a_reply_that_is_given_twice_runs_once():
+    shop, client = Shop(), ScriptedModel([call("charge", {"amount": 1}), "Done."]).client()
+    with Engine().guard(tools=shop.tools, messages=hello(), **REQUEST) as guard:
+        guard.step(reply := client.messages.create(**guard.request))
+        with pytest.raises(ValueError, match="must not run twice"):
+            guard.step(reply)
+        guard.step(client.messages.create(**guard.request))
+    assert (shop.charges, guard.outcome.status) == ([1], "completed")
+
+
+def test_a_hosts_edits_to_a_request_reach_neither_the_run_nor_another():
+    tool, model = Tool(lookup), ScriptedModel([*(call("lookup", {"id": n}) for n in range(6)), "Found."])
+    system = [{"type": "text", "text": "Be brief."}]
+    with Engine().guard(tools=[tool], messages=hello(), system=system, **REQUEST) as guard:
+        while not guard.done:
+            request = guard.request
+            last = request["messages"][-1]["content"]
+            for block in (request["tools"][-1], request["system"][-1], *(last if isinstance(last, list) else ())):
+                block["cache_control"] = {"type": "ephemeral"}
+            guard.step(model.client().messages.create(**request))
+    assert "cache_control" not in str([tool.definition, guard.outcome.state])
+
+
+@pytest.mark.parametrize("is_handed_over", [False, True])
+def test_a_mistake_of_set_up_is_raised_and_leaves_no_letter(is_handed_over):
+    engine, client = Engine(), ScriptedModel([api_error(401)]).client()
+    with pytest.raises(anthropic.AuthenticationError), engine.guard(messages=hello(), **REQUEST) as guard:
+        try:
+            client.messages.create(**guard.request)
+        except anthropic.APIError as error:
+            if not is_handed_over:
+                raise
+            guard.failed(error)
+    assert triage.find(engine.store, triage.Filter()) == []
