@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
+from policyloop.core.breaker import Breakers
 from policyloop.core.call import Call, Json, Signature, Turn, text_of
 from policyloop.core.classify import classify
 from policyloop.core.conversation import blocks_of, of_type
@@ -30,7 +31,8 @@ def play(
     policy: Policy, case: Json, tools: Mapping[str, Signature] | None, model: str = "", trace: Trace | None = None
 ) -> Played:
     """Raises `PolicyError` if the policy counts dollars and the model has no price."""
-    script = _Script(policy if model else replace(policy, prices=_FREE), case.get("context", {}), tools, model, trace)
+    script, history = _Script(trace, Breakers()), map(_past, case.get("run", {}).get("history", ()))
+    script.open(policy if model else replace(policy, prices=_FREE), case.get("context", {}), tools, model, history)
     return script.runtime.result(script.play(case))
 
 
@@ -38,7 +40,6 @@ class _Script(Rehearsal):
     async def play(self, case: Json) -> Played:
         self._calls: dict[str, Json] = {}
         self._ran: list[str] = []
-        self.open(map(_past, case.get("run", {}).get("history", ())))
         await self.session.require_price()
         played = await (self._event(case) if "on" in case else self._run(case["turns"]))
         played.actual["unevaluable"] = sorted(self.session.judge.unevaluable)
@@ -110,7 +111,9 @@ class _Script(Rehearsal):
         return Played(actual, decisions)
 
     def _turn_event(self, case: Json) -> Call:
-        call = Call(tool=ToolFacts(), policy=self.policy.tool(""), turn=0, given={}, status="ok")  # for a hint to join
+        call = Call(
+            tool=ToolFacts(), policy=self.session.policy.tool(""), turn=0, given={}, status="ok"
+        )  # for a hint to join
         self.referee.close_turn(Turn([call]), Repeats(**case.get("repeats", {})))
         return call
 

@@ -11,6 +11,7 @@ from typing import Any, get_args
 from policyloop import dlq
 from policyloop.core.call import INTERRUPTED, MAY_HAVE_LANDED, Content, Json, Signature, text_of
 from policyloop.core.conversation import blocks_of, of_type
+from policyloop.core.decision import ENDINGS
 from policyloop.core.fault import Fault
 from policyloop.core.usage import Charge
 from policyloop.policy import Policy, Template
@@ -28,6 +29,7 @@ _NOT_IN_HISTORIES = _NEVER_TOLD | {
 _ONLY_IN_OUR_WORDS = {"error.kind", "error.outcome_unknown"}
 _OUR_ERROR = re.compile(rf"Error \(({'|'.join(get_args(ErrorKind))})\): (.*)", re.DOTALL)
 _NOT_RUN = ("The call was not run", "There is no tool named", "The reply was cut off", "The input must be", INTERRUPTED)
+_CUT = re.compile(r"\n\[\.\.\. \d+ characters cut \.\.\.\]\n")
 _BLOCK_TEXTS = {"text": ("text",), "tool_use": ("id", "name"), "tool_result": ("tool_use_id",)}
 _FAULT_FIELDS = [each.name for each in fields(Fault)]
 
@@ -215,8 +217,8 @@ def _read_result(call: RecordedCall, result: Json, hints: Hints) -> bool:
 
 
 def _read_journal(recording: Recording, letter: dlq.Letter, journal: list[Json]) -> None:
-    has_children = letter["run"]["turns_charged"] > letter["run"]["turn"]
-    recording.letter, recording.unknown = letter, _NEVER_TOLD | {SUB_AGENTS} if has_children else _NEVER_TOLD
+    shares_budget = letter["run"]["turns_charged"] > letter["run"]["turn"] or letter["run"]["depth"]
+    recording.letter, recording.unknown = letter, _NEVER_TOLD | {SUB_AGENTS} if shares_budget else _NEVER_TOLD
     recording.runs = [list(_steps(letter, journal))]
     recording.ledger = [Charge(*charge) for charge in letter["run"]["ledger"]]
     known = next((entry["history"] for entry in journal if "reply" in entry), None)
@@ -226,7 +228,7 @@ def _read_journal(recording: Recording, letter: dlq.Letter, journal: list[Json])
 def _steps(letter: dlq.Letter, journal: list[Json]) -> Iterator[Request | Break]:
     messages, decisions, calls = letter["messages"], letter["decisions"], _calls(letter, journal)
     asks = {each["turn"] for each in decisions if each["action"] == "ask"}
-    causes = {each["turn"]: each for each in decisions if each["action"] == "trip" and each["rule"][:7] == "engine."}
+    causes = {each["turn"]: each for each in decisions if _is_from_outside(each)}
     writers = {entry["message"]: entry for entry in journal if "reply" in entry}  # an empty reply leaves no message
     turn, granted, paused = 0, dict[str, float](), None
     for entry in journal:
@@ -245,12 +247,20 @@ def _steps(letter: dlq.Letter, journal: list[Json]) -> Iterator[Request | Break]
             content = blocks_of(message["content"]) if is_own else []
             own = [calls[use["id"]] for use in of_type("tool_use", content)]
             spent = (entry["at"], entry["charges"], entry["context_tokens"])
-            request = Request(content, entry["reply"], own, *spent, entry["summary"], bool(waiting))
+            # The calls of a summary, or of a reply that a cancellation cut in on, never joined the messages.
+            reason = "pause_turn" if entry["reply"] == "tool_use" and not own else entry["reply"]
+            request = Request(content, reason, own, *spent, entry["summary"], bool(waiting))
             paused = request if turn in asks and not entry["summary"] else None
             yield request
         elif "call" not in entry:
             yield Request(_fault(entry), at=entry["at"], charges=entry["charges"], is_summary=entry["summary"])
     yield Break(causes.get(turn), None)
+
+
+def _is_from_outside(decision: Json) -> bool:
+    """An ending that no policy chose: a cancellation, say, or a framework's own."""
+    is_ending = decision["action"] in ENDINGS and decision["rule"] != "engine.unknown_write"
+    return is_ending and bool(decision["rule"].startswith("engine."))
 
 
 def _calls(letter: dlq.Letter, journal: list[Json]) -> dict[str, RecordedCall]:
@@ -263,11 +273,17 @@ def _calls(letter: dlq.Letter, journal: list[Json]) -> dict[str, RecordedCall]:
         elif "call" in entry:
             # `size` leaves out the hints that were added to the result.
             outcome = contents[entry["call"]][: entry["size"]] if "size" in entry else _fault(entry)
+            if isinstance(outcome, Fault) and not (outcome.type or was_cut(outcome.message)):
+                outcome = outcome.message  # with no exception, it was a result that `failed_when` took for a failure
             calls[entry["call"]].attempts.append(Attempt(outcome, entry["at"], entry["charges"]))
     for decision in letter["decisions"]:
         if decision["rule"] == "engine.denied":
             calls[decision["call_id"]].declined = True
     return calls
+
+
+def was_cut(content: Content) -> bool:
+    return bool(_CUT.search(text_of(content)))
 
 
 def _fault(entry: Json) -> Fault:

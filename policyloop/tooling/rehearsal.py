@@ -9,6 +9,7 @@ from functools import cache
 from operator import attrgetter
 from typing import Any, TypeVar, cast
 
+from policyloop.core.breaker import Breakers
 from policyloop.core.call import Call, Json, Signature
 from policyloop.core.judge import Trace
 from policyloop.core.scrub import Scrubber
@@ -92,20 +93,27 @@ class _Nowhere:
 class Rehearsal(ABC):
     """A subclass hands `session` the model's replies, and says what comes of each attempt."""
 
-    def __init__(
-        self, policy: Policy, context: Json, tools: Mapping[str, Signature] | None, model: str, trace: Trace | None
-    ) -> None:
-        self.runtime = VirtualRuntime()
-        self.policy, self._context, self._tools, self._model, self._trace = policy, context, tools, model, trace
-        self.shared = Shared(cast(Store, _Nowhere()), self.runtime.clock)
+    def __init__(self, trace: Trace | None, breakers: Breakers) -> None:
+        self._trace, self._breakers = trace, breakers
 
     @abstractmethod
     async def attempt(self, call: Call, timeout: float) -> None:
         """Tell the referee that the call `returned` or `raised`."""
 
-    def open(self, history: Iterable[PastCall] = (), messages: Sequence[Json] = ()) -> None:
+    def open(
+        self,
+        policy: Policy,
+        context: Json,
+        tools: Mapping[str, Signature] | None,
+        model: str,
+        history: Iterable[PastCall],
+        messages: Sequence[Json] = (),
+    ) -> None:
         """Begin a run, which remembers these earlier calls and messages."""
-        self._equip(Session(self.shared, self.policy, self.runtime, self._host(), list(messages)))
+        self.runtime, self._tools = VirtualRuntime(), tools
+        self._shared = Shared(cast(Store, _Nowhere()), self.runtime.clock, self._breakers)
+        self._host = Host(request={"model": model}, context=context)
+        self._equip(Session(self._shared, policy, self.runtime, self._host, list(messages)))
         memory = self.referee.memory
         memory.history += history
         for past in filter(attrgetter("outcome_unknown"), memory.history):
@@ -121,18 +129,15 @@ class Rehearsal(ABC):
 
     async def resume(self, grant: start.Grant) -> None:
         state = (await self.session.record.finish()).state
-        resumed = start.resumed(self.shared, self.policy, self.runtime, self._host(), state, None, grant)
+        resumed = start.resumed(self._shared, self.session.policy, self.runtime, self._host, state, None, grant)
         self._equip(resumed.session)
         await resumed.begin()
-
-    def _host(self) -> Host:
-        return Host(request={"model": self._model}, context=self._context)
 
     def _equip(self, session: Session) -> None:
         self.session, self.referee = session, session.referee
         session.referee.gate.tools = self._tools
         session.judge.trace, session.judge.listener = self._trace, None
-        session.judge.scrub = _scrubber(self.policy.redact).text  # the same on any machine, whatever its secrets
+        session.judge.scrub = _scrubber(session.policy.redact).text  # the same on any machine, whatever its secrets
         session.executor.stand_in, session.executor.before_write = self.attempt, _nothing
 
 

@@ -1,13 +1,12 @@
 """Plays recorded runs again under a policy, and says where it would have stepped in."""
 
-import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
 
 from policyloop.core.breaker import Breakers
-from policyloop.core.call import Call, Json, Turn, text_of
+from policyloop.core.call import Call, Content, Json, Turn
 from policyloop.core.decision import ENDINGS, Decision
 from policyloop.core.fault import Fault
 from policyloop.core.judge import Trace
@@ -15,12 +14,9 @@ from policyloop.core.usage import Charge
 from policyloop.loop.prices import Prices
 from policyloop.loop.session import Session
 from policyloop.policy import Policy
-from policyloop.policy.variables import PastCall
-from policyloop.tooling.recording import Break, Recording, Request
+from policyloop.tooling.recording import Break, Recording, Request, was_cut
 from policyloop.tooling.rehearsal import Rehearsal
 from policyloop.tooling.unknowns import CUT_SHORT, settings_not_judged, without
-
-_CUT = re.compile(r"\n\[\.\.\. \d+ characters cut \.\.\.\]\n")
 
 
 @dataclass
@@ -45,33 +41,47 @@ class Replayed:
         return is_ours and self.status in ("summarized", "tripped")
 
 
-class Replayer:
+class _Untold(Exception):
+    """The policy asks for an attempt that was never made."""
+
+
+class _NeverOpen(Breakers):
+    """A breaker counts the calls of other runs too, so only the record can say when it was open."""
+
+    def report(self, key: str, outage: bool, now: float) -> None: ...
+
+
+class Replayer(Rehearsal):
     def __init__(self, policy: Policy, context: Json | None = None, trace: Trace | None = None) -> None:
         """`context` gives the values that a recording lacks."""
-        self.policy, self._context, self._trace = policy, context or {}, trace
+        super().__init__(trace, _NeverOpen())
+        self.policy, self._context = policy, context or {}
         self._not_judged: set[str] = set()
         self._without = lru_cache(partial(without, policy, not_judged=self._not_judged))
         self._settings_not_judged = lru_cache(partial(settings_not_judged, policy))
 
     def replay(self, recording: Recording) -> Iterator[Replayed]:
         """Raises `PolicyError` if the recorded context is not of the policy's types."""
-        declared, given = self.policy.context, self._context | recording.context
+        declared, given, letter = self.policy.context, self._context | recording.context, recording.letter
         context = {name: given[name] for name in declared if name in given}
-        model = str(recording.letter["request"].get("model", "")) if recording.letter else ""
+        model = str(letter["request"].get("model", "")) if letter else ""
         unknown = recording.unknown.union(
-            (f"context.{name}" for name, each in declared.items() if each.default is None and name not in context),
-            () if "run.cost_usd" in recording.unknown or self._can_price(recording.ledger, model) else ["run.cost_usd"],
+            [f"context.{name}" for name, each in declared.items() if each.default is None and name not in context],
+            ["run.cost_usd"] if letter and not self._can_price(recording.ledger, model) else [],
         )
-        player = _Player(self._without(unknown), context, recording.tools, model, self._trace)
-        earlier = recording.earlier
+        history, messages = recording.earlier, letter["messages"][: letter["first_message"]] if letter else []
+        self._recording, self._charged = recording, 0
         for steps in recording.runs:
             self._not_judged.clear()
-            why = player.runtime.result(player.play(recording, earlier, steps, self._not_judged))
-            earlier = player.referee.memory.history
-            yield self._replayed(player.session, steps, why, unknown)
+            self.open(self._without(unknown), context, recording.tools, model, history, messages)
+            if letter:
+                self.referee.run_id = letter["run_id"]  # which seeds the waits between attempts
+            why = self.runtime.result(self._play(steps))
+            history = self.referee.memory.history
+            yield self._replayed(steps, why, unknown)
 
-    def _replayed(self, session: Session, steps: list[Request | Break], why: str, unknown: frozenset[str]) -> Replayed:
-        ending, meter, decisions = session.judge.ending, session.referee.meter, session.record.decisions()
+    def _replayed(self, steps: list[Request | Break], why: str, unknown: frozenset[str]) -> Replayed:
+        ending, meter, decisions = self.session.judge.ending, self.referee.meter, self.session.record.decisions()
         turn, tools = meter.facts.turn, tuple(sorted(meter.calls_by_tool))
         turns = [step for step in steps if isinstance(step, Request) and step.stop_reason and not step.is_summary]
         if not ending and turn < len(turns):
@@ -96,36 +106,14 @@ class Replayer:
             return True
         return False
 
-
-class _Untold(Exception):
-    """The policy asks for an attempt that was never made."""
-
-
-class _NeverOpen(Breakers):
-    """A breaker counts the calls of other runs too, so only the record can say when it was open."""
-
-    def report(self, key: str, outage: bool, now: float) -> None: ...
-
-
-_NEVER_OPEN = _NeverOpen()
-
-
-class _Player(Rehearsal):
-    async def play(
-        self, recording: Recording, earlier: list[PastCall], steps: list[Request | Break], not_judged: set[str]
-    ) -> str:
+    async def _play(self, steps: list[Request | Break]) -> str:
         """Returns why the record does not tell how the run ends, in case it does not."""
-        self._recording, self._not_judged, self._charged = recording, not_judged, 0
-        self.shared.breakers, letter = _NEVER_OPEN, recording.letter
-        self.open(earlier, letter["messages"][: letter["first_message"]] if letter else [])
-        if letter:
-            self.referee.run_id = letter["run_id"]  # which seeds the waits between attempts
         why = ""
         for step in steps:
             judge = self.session.judge
             if isinstance(step, Break):
                 if step.cause and not self.session.done:
-                    judge.decide("trip", step.cause["rule"], step.cause["reason"])
+                    judge.decide(step.cause["action"], step.cause["rule"], step.cause["reason"])
                     why = ""
                 if step.grant is not None and judge.ending and judge.ending.action not in ("complete", "ask"):
                     await self.resume(step.grant)
@@ -179,15 +167,17 @@ class _Player(Rehearsal):
             await self.runtime.sleep(attempt.at - self.runtime.clock.now())
             self.session.tick()
             self._spend(attempt.charges)
-        outcome = attempt.outcome
-        if self._recording.letter and isinstance(outcome, Fault) and not (outcome.type or _CUT.search(outcome.message)):
-            outcome = outcome.message  # with no exception, it was a result that `failed_when` took for a failure
+        self._tell(call, attempt.outcome)
+
+    def _tell(self, call: Call, outcome: Content | Fault) -> None:
         if isinstance(outcome, Fault):
             self.referee.raised(call, outcome)
-            return
-        if policy.failed_when and _CUT.search(text_of(outcome)):
+            is_unsure = outcome.kind == "failed" and not outcome.type  # it may have been `failed_when`'s verdict
+        else:
+            self.referee.returned(call, outcome)
+            is_unsure = bool(call.policy.failed_when) and was_cut(outcome)
+        if is_unsure and call.policy.failed_when:
             self._not_judged.add("tools.failed_when")
-        self.referee.returned(call, outcome)
 
     def _usage(self, request: Request) -> Json:
         """The fields of a reply that cost what the recorded one did."""

@@ -12,7 +12,7 @@ from policyloop.policy.model import Setting
 
 UNKNOWN = "(unknown)"
 CUT_SHORT = "(turns after a missing result)"
-SUB_AGENTS = "budget.shared"  # as an unknown: runs that its tools started spent some of the run's turns and calls
+SUB_AGENTS = "budget.shared"  # as an unknown: the run shared a budget with a parent or a sub-agent
 _LIMITS = {"run.elapsed": "max_duration", "run.total_tokens": "max_total_tokens", "run.cost_usd": "max_cost_usd"}
 _KEPT_AS = {"elapsed": "seconds", "cost_usd": "cost", "retry_after": "retry_after_seconds"}
 
@@ -94,7 +94,7 @@ def without(policy: Policy, unknown: frozenset[str], not_judged: set[str]) -> Po
 def settings_not_judged(policy: Policy, unknown: frozenset[str], tools: Iterable[str]) -> set[str]:
     """The limits and settings whose effect on a run, which called these tools, its record does not show."""
     limits = {_LIMITS[name] for name in _LIMITS.keys() & unknown} | policy.own_budget & {"max_depth"}
-    limits |= {"max_turns", "max_tool_calls"} if SUB_AGENTS in unknown else set()
+    limits |= {"max_turns", "max_tool_calls", "max_total_tokens", "max_cost_usd"} if SUB_AGENTS in unknown else set()
     names = {f"budget.{name}" for name in limits if getattr(policy.budget, name) is not None}
     names |= {"mcp.trust_annotations"} if policy.mcp.trust_annotations else set()
     names |= {"model.retry"} if "call.attempt" in unknown and policy.model.retry else set()

@@ -127,6 +127,7 @@ def check(new, old, value):
         ("X", 'tools.pay.timeout = "1s"', "", "tools.timeout"),
         ('tools.pay.breaker = { failures = X, cooldown = "1s" }', "9", "1", "tools.breaker"),
         ('tools.pay.on_unknown = "X"', "refuse", "warn", "tools.on_unknown"),
+        ("X", "tools.pay.failed_when = 'result.text != \"\"'", "", "tools.failed_when"),
         ("tools.pay.retry = X", '["transient"]', "[]", "tools.retry"),
         ("retry.transient.max_attempts = X", "4", "1", "model.retry"),
     ],

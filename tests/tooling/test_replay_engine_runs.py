@@ -4,13 +4,15 @@ import json
 import random
 
 import pytest
+from pydantic_ai import ToolOutput
 
 from policyloop import Decision, Tool, ToolError
-from policyloop.testing import api_error, call, reply
+from policyloop.testing import ScriptedModel, api_error, call, reply
 from policyloop.tooling.recording import Hints, read
 from policyloop.tooling.replay import Replayer
 from tests.support.proxy import through_proxy
-from tests.support.runs import Driver, engine_for, rule
+from tests.support.runs import Driver, Shop, engine_for, rule
+from tests.support.surfaces import pydantic_agent
 from tests.tooling.invoke import policyloop
 
 TOOLS = """
@@ -169,6 +171,21 @@ def test_a_letter_of_the_proxy_stops_where_the_proxy_did():
     decided, _ = through_proxy(engine, [call("pay")] * 3, [pay])
     [run] = replayed(engine.policy, json.loads(policyloop("dlq", "export").stdout))
     assert [f"{each.action} {each.rule}" for each in run.decisions] == decided
+
+
+def test_a_summary_that_asked_for_a_call_failed_in_the_replay_too():
+    run = Driver()
+    outcome = run(ScriptedModel([call("pay")] * 2, summary=None), [Tool(lambda: "ok", "pay")], "budget.max_turns = 1")
+    [again] = replayed(run.engine.policy, outcome.state)
+    assert again.decisions == outcome.decisions
+    assert again.decisions[-1].rule == "model.summary_failed"
+
+
+def test_a_run_that_a_framework_finished_is_complete():
+    engine, model = engine_for(), ScriptedModel([call("charge", {"amount": 1}), call("final_result", {"response": 1})])
+    result = pydantic_agent(engine, model, Shop().tools, output_type=ToolOutput(int)).run_sync("Pay.")
+    [again] = replayed(engine.policy, result.metadata["outcome"].state)
+    assert (again.status, again.rule, again.turn) == ("completed", "engine.finished", 2)
 
 
 def test_a_model_with_no_price_leaves_cost_unjudged():
