@@ -413,7 +413,7 @@ async def test_an_http_server_that_lost_our_session(tmp_path):
 
 @in_loop
 async def test_an_http_server_that_never_answers_a_cancellation_holds_up_no_later_call(monkeypatch):
-    monkeypatch.setattr(mcp_server, "NOTICE_SECONDS", 0.2)
+    monkeypatch.setattr(mcp_server, "NOTICE_SECONDS", 2)
     (shop, release), heard = held_shop(), threading.Event()
 
     def ignore(method):

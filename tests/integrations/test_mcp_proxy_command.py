@@ -20,7 +20,6 @@ from tests.support.proxy import (
     REFERENCE,
     SHOP,
     free_port,
-    is_running,
     lines_of,
     shop_on,
     until,
@@ -193,7 +192,8 @@ def test_a_signal_ends_even_a_server_that_will_not_go(proxy, journal, number):
         wait_until(lambda: lines_of(journal))
         process.send_signal(number)
         assert process.wait(30) == 0
-    assert not is_running(int(journal.read_text()))
+    with pytest.raises(ProcessLookupError):
+        os.kill(int(journal.read_text()), 0)
 
 
 def test_piped_requests_are_answered_by_a_server_that_is_slow_to_start(proxy):

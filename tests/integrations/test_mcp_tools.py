@@ -19,7 +19,6 @@ from tests.support.proxy import (
     SHOP,
     Status,
     free_port,
-    is_running,
     lines_of,
     serving,
     shop_on,
@@ -36,8 +35,13 @@ def journal(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def open_shop(journal):
-    with mcp_tools([*SHOP, journal]) as tools:
+def shop_server(journal):
+    return mcp_tools([*SHOP, journal])
+
+
+@pytest.fixture(scope="module")
+def open_shop(shop_server):
+    with shop_server as tools:
         yield tools
 
 
@@ -45,6 +49,11 @@ def open_shop(journal):
 def shop(open_shop, journal):
     journal.write_text("")
     return open_shop
+
+
+def kill(server, pid):
+    os.kill(pid, signal.SIGKILL)
+    wait_until(lambda: not server._connection.live)
 
 
 def failures(outcome):
@@ -95,10 +104,8 @@ def test_a_read_is_retried_on_a_new_server(shop):
     assert said(Driver()([call("flaky", {"how": "die"}), "Done."], shop, TRUSTING)) == ["Fine."]
 
 
-def test_a_server_that_died_earlier_leaves_nothing_unknown(shop):
-    pid = int(said(Driver()([call("pid"), "Done."], shop))[0])
-    os.kill(pid, signal.SIGKILL)
-    wait_until(lambda: not is_running(pid))
+def test_a_server_that_died_earlier_leaves_nothing_unknown(shop, shop_server):
+    kill(shop_server, int(said(Driver()([call("pid"), "Done."], shop))[0]))
     assert said(Driver()([call("charge", {"amount": 1}), "Done."], shop)) == ["Charged."]
 
 
@@ -110,9 +117,9 @@ def test_a_timeout_cancels_the_call_at_the_server(shop, journal):
 
 def test_a_server_that_is_slow_to_start_again_leaves_nothing_unknown(tmp_path):
     once = f"mkdir {tmp_path}/started 2>/dev/null || exec sleep 60; echo $$ >{tmp_path}/pid; exec {shlex.join(BARE)}"
-    with pytest.warns(RuntimeWarning), mcp_tools(["sh", "-c", once]) as tools:
-        os.kill(pid := int((tmp_path / "pid").read_text()), signal.SIGKILL)
-        wait_until(lambda: not is_running(pid))
+    server = mcp_tools(["sh", "-c", once])
+    with pytest.warns(RuntimeWarning), server as tools:
+        kill(server, int((tmp_path / "pid").read_text()))
         outcome = Driver()([call("echo"), "Done."], tools, "[tools.echo]\ntimeout = '5s'")
     assert failures(outcome) == [("unavailable", False)]
 

@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import json
-import os
 import socket
 import subprocess
 import sys
@@ -180,11 +179,3 @@ async def until(condition):
 
 def lines_of(journal):
     return journal.read_text().splitlines() if journal.exists() else []
-
-
-def is_running(pid):
-    try:
-        os.kill(pid, 0)
-    except ProcessLookupError:
-        return False
-    return True
