@@ -103,7 +103,6 @@ def _case(policy: Policy, event: Json) -> Json:
 
 def _runs(replayer: Replayer, stored: str, tried: Tried, turn: int | None) -> Iterator[tuple[str, Json]]:
     require_inputs([stored])
-    run = None
     for run in replay([replayer], [stored]):
         if isinstance(run, Unreadable):
             raise Problem(f"{run.source}: {run.message}")
@@ -111,8 +110,6 @@ def _runs(replayer: Replayer, stored: str, tried: Tried, turn: int | None) -> It
         for key in ("tried", "decisions"):
             report[key] = [each for each in report[key] if turn in (None, each["turn"])]
         yield f"{run} {ending(run.under[0])}", report
-    if run is None:
-        raise Problem(f"there is no run in {stored}")
 
 
 def _print_tool(report: Json) -> None:

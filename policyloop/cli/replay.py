@@ -75,7 +75,7 @@ def command(
         what = "Edited, but not judged" if against else "Could stop a run, but not judged"
         echo(f"{what}: {', '.join(totals.in_doubt)}.", err=as_json, fg="red")
     if not totals.runs and not totals.unreadable:
-        echo(f"Found no run in {', '.join(inputs)}.", err=True)
+        echo(f"No run has {' and '.join(where)}.", err=True)
     has_findings = totals.in_doubt or (totals.changed if against else totals.stopped)
     if totals.unreadable or not totals.runs or (check and has_findings):
         raise SystemExit(1)

@@ -56,6 +56,8 @@ class Values:
         """Whether the array that starts here holds histories or letters, and is not itself a history."""
         while (start := self._gap(self._at + 1)) == len(self._text) and self._read():
             pass
+        if self._text.startswith("]", start):
+            return True
         offset = start - self._at
         try:
             first, _ = self._value(offset)

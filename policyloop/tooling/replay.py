@@ -1,7 +1,6 @@
 """Plays recorded runs again under a policy, and says where it would have stepped in."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
 
@@ -67,7 +66,7 @@ class Replayer(Rehearsal):
         model = str(letter["request"].get("model", "")) if letter else ""
         unknown = recording.unknown.union(
             [f"context.{name}" for name, each in declared.items() if each.default is None and name not in context],
-            ["run.cost_usd"] if letter and not self._can_price(recording.ledger, model) else [],
+            ["run.cost_usd"] if letter and not self._can_price(model) else [],
         )
         history, messages = recording.earlier, letter["messages"][: letter["first_message"]] if letter else []
         self._recording, self._charged = recording, 0
@@ -99,12 +98,13 @@ class Replayer(Rehearsal):
             sorted({*tools, *(each.tool for each in decisions)} - {""}),
         )
 
-    def _can_price(self, ledger: list[Charge], model: str) -> bool:
-        with suppress(LookupError):
-            for charge in (Charge(""), *ledger) if self.policy.uses_cost else ():
-                Prices(self.policy.prices, "anthropic", model)(charge)
-            return True
-        return False
+    def _can_price(self, model: str) -> bool:
+        try:
+            if self.policy.uses_cost:
+                Prices(self.policy.prices, "anthropic", model)(Charge(""))
+        except LookupError:
+            return False
+        return True
 
     async def _play(self, steps: list[Request | Break]) -> str:
         """Returns why the record does not tell how the run ends, in case it does not."""

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 from policyloop.dlq import NoSuchLetter, Store, StoreError
 from policyloop.policy import load
+from policyloop.tooling.history import Hints, read
 from policyloop.tooling.json_values import Values
-from policyloop.tooling.recording import Hints, read
 from policyloop.tooling.replay import Replayed, Replayer
 
 _SUFFIXES = (".json", ".jsonl", ".ndjson")
@@ -45,7 +45,7 @@ def replay(
 ) -> Iterator[Run | Unreadable]:
     """`where` keeps the records whose fields have these values."""
     hints = Hints([load("builtin:default"), *(each.policy for each in replayers)])
-    for source, value in (found for name in inputs for found in _values(name)):
+    for source, value in (found for name in inputs for found in _some_values(name)):
         if isinstance(value, Exception):
             yield Unreadable(source, str(value))
         elif all(_has(value, key, wanted) for key, wanted in (where or {}).items()):
@@ -63,6 +63,13 @@ def replay(
 def _has(value: Any, key: str, wanted: str) -> bool:
     found = value.get(key) if isinstance(value, dict) else None
     return found == wanted if isinstance(found, str) else json.dumps(found) == wanted.lower()
+
+
+def _some_values(name: str) -> Iterator[tuple[str, Any]]:
+    """An export that came out empty must not pass because another did not."""
+    values = _values(name)
+    yield next(values, (name, ValueError("has no run")))
+    yield from values
 
 
 def _values(name: str) -> Iterator[tuple[str, Any]]:

@@ -40,10 +40,14 @@ def write(path, times, *, as_array):
 def main():
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "runs.json")
+        measured = []
         for name, times, as_array in ("JSON Lines", 1, False), ("JSON Lines", 10, False), ("one array", 10, True):
             write(path, times, as_array=as_array)
             calls, seconds, megabytes = measure("builtin:default", path)
             print(f"{name:10} x{times:<2} {calls:7,} calls  {calls / seconds:7,.0f} a CPU second  {megabytes:4.0f} MB")
+            measured.append((calls, seconds))
+    (few, short), (many, long), _ = measured
+    print(f"Less the start-up: {(many - few) / (long - short):,.0f} a CPU second")
 
 
 if __name__ == "__main__":

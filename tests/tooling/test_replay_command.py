@@ -227,6 +227,23 @@ def test_files_that_are_cut_short_empty_or_not_utf8_fail():
         assert message in result.stderr
 
 
+def test_an_input_with_no_run_fails_even_beside_one_that_has_some():
+    write("good.json", lines({"team": "a", "messages": FINE}))
+    for more, message in ([write("empty.json", "[]")], "empty.json: has no run"), (["--where", "team=b"], "has team=b"):
+        result = policyloop("replay", DEFAULT, "good.json", *more)
+        assert result.exit_code == 1
+        assert message in result.stderr
+
+
+def test_a_records_tools_check_its_calls():
+    for tool, kind in (
+        ({"name": "other"}, "unknown_tool"),
+        ({"name": "pay", "input_schema": {"required": ["m"]}}, "invalid_input"),
+    ):
+        run = under("", {"messages": FINE, "tools": [tool, {"name": "never.called", "input_schema": {"type": 1}}]})
+        assert run["decisions"][0]["kind"] == kind
+
+
 def test_an_oversized_conversation_is_refused_with_the_limit(monkeypatch):
     monkeypatch.setattr(json_values, "MAX_CHARS", 2**20)
     path = write("runs.jsonl", lines(LOOP, {"messages": "x" * 2**21}, FINE))

@@ -8,7 +8,7 @@ from pydantic_ai import ToolOutput
 
 from policyloop import Decision, Tool, ToolError
 from policyloop.testing import ScriptedModel, api_error, call, reply
-from policyloop.tooling.recording import Hints, read
+from policyloop.tooling.history import Hints, read
 from policyloop.tooling.replay import Replayer
 from tests.support.proxy import through_proxy
 from tests.support.runs import Driver, Shop, engine_for, rule
