@@ -52,7 +52,7 @@ def letters(number: int) -> str:
 
 def marks(one: Listing) -> list[str]:
     """Why a redrive leaves the letter to a person."""
-    found = {"unknown write": one.unknown_write, "sub-agent": one.sub_agent, "copy": one.is_copy}
+    found = {"unknown write": one.unknown_write, "nested": one.nested, "copy": one.is_copy}
     return [mark for mark, holds in found.items() if holds]
 
 

@@ -22,7 +22,7 @@ from policyloop.dlq import Letter, Store, triage
 @click.option("--concurrency", type=click.IntRange(1, 256), default=4, show_default=True, help="Letters at a time.")
 @click.option("--rate", type=click.FloatRange(0.001), help="The most letters to start in a second.")
 @click.option("--include-unknown-writes", is_flag=True, help="Also letters in which a write may have taken effect.")
-@click.option("--include-sub-agents", is_flag=True, help="Also letters of runs that a tool of another run began.")
+@click.option("--include-nested", is_flag=True, help="Also letters of sub-agents, frameworks and the MCP proxy.")
 @click.option("--include-copies", is_flag=True, help="Also letters that were delivered here from another store.")
 @click.option("--give-up-after", type=click.IntRange(0), default=20, show_default=True, help="Failures in a row.")
 @output_format()
@@ -33,7 +33,7 @@ def redrive(
     dry_run: bool,
     limit: int | None,
     include_unknown_writes: bool,
-    include_sub_agents: bool,
+    include_nested: bool,
     include_copies: bool,
     output_format: str,
     **pace: Any,
@@ -46,7 +46,7 @@ def redrive(
     app_output = redirect_stdout(sys.stderr if output_format == "json" else sys.stdout)  # it may print
     with app_output:
         function = _load(app) if app else None
-    included = {"unknown_writes": include_unknown_writes, "sub_agents": include_sub_agents, "copies": include_copies}
+    included = {"unknown_writes": include_unknown_writes, "nested": include_nested, "copies": include_copies}
     results, due = [], []
     for one in reversed(triage.find(store, chosen)):
         if reason := reason_to_skip(one, **included):

@@ -22,7 +22,7 @@ _SCHEMA = (
     """CREATE TABLE policyloop_letters (
         id TEXT PRIMARY KEY, first_id TEXT NOT NULL, created_at DOUBLE PRECISION NOT NULL, state TEXT NOT NULL,
         rule TEXT NOT NULL, tool TEXT NOT NULL, policy TEXT NOT NULL, reason TEXT NOT NULL, context TEXT NOT NULL,
-        unknown_write INTEGER NOT NULL, sub_agent INTEGER NOT NULL, is_copy INTEGER NOT NULL,
+        unknown_write INTEGER NOT NULL, nested INTEGER NOT NULL, is_copy INTEGER NOT NULL,
         note TEXT NOT NULL DEFAULT '',
         holder TEXT NOT NULL, lease_until DOUBLE PRECISION NOT NULL DEFAULT 0, lapsed INTEGER NOT NULL DEFAULT 0,
         deliver_to TEXT, deliver_at DOUBLE PRECISION NOT NULL DEFAULT 0, delivery_error TEXT NOT NULL DEFAULT '')""",

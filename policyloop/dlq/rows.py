@@ -40,6 +40,11 @@ def _context_lines(context: dict[str, Any], prefix: str = "") -> Iterator[str]:
             yield context_line(f"{prefix}{key}", value if isinstance(value, str) else encode(value))
 
 
+def _is_nested(letter: Letter) -> bool:
+    """Whether the run was part of something that can go on unseen: a parent run, a framework's chat, a proxy's host."""
+    return bool(letter["run"].get("depth") or letter["run"].get("hosted") or not letter["request"])
+
+
 def load(read: Callable[[str, str], list[Row]], letter_id: str) -> Letter | None:
     rows = read("SELECT body FROM policyloop_bodies WHERE id = ?", escape(letter_id))
     try:
@@ -74,7 +79,7 @@ class Prepared:
             "reason": escape(letter["reason"][:300]),
             "context": "".join(_context_lines(letter["context"])),
             "unknown_write": int(letter["unknown_write"]),
-            "sub_agent": int(bool(letter["run"].get("depth"))),
+            "nested": int(_is_nested(letter)),
             "is_copy": int(is_copy),
             "holder": holder,
             "deliver_to": self.target_url and redact(self.target_url),

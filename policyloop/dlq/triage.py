@@ -65,7 +65,7 @@ class Listing(NamedTuple):
     deliver_to: str | None
     delivery_error: str
     unknown_write: bool
-    sub_agent: bool
+    nested: bool  # a sub-agent's, a framework's or the MCP proxy's
     is_copy: bool  # delivered here from another store
     context: dict[str, str]
 
@@ -78,7 +78,7 @@ def _listing(row: Row) -> Listing:
     values = dict(zip(Listing._fields, row, strict=True))
     for name in ("rule", "tool", "policy", "reason", "note", "delivery_error"):
         values[name] = unescape(values[name])
-    for name in ("unknown_write", "sub_agent", "is_copy"):
+    for name in ("unknown_write", "nested", "is_copy"):
         values[name] = bool(values[name])
     values["context"] = context_of(values["context"])
     return Listing(**values)

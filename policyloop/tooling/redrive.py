@@ -26,13 +26,13 @@ class Result(NamedTuple):
     next_id: str | None = None
 
 
-def reason_to_skip(one: Listing, *, unknown_writes: bool, sub_agents: bool, copies: bool) -> str | None:
+def reason_to_skip(one: Listing, *, unknown_writes: bool, nested: bool, copies: bool) -> str | None:
     if one.state != "open":
         return f"it is {one.state}"
     if one.unknown_write and not unknown_writes:
         return "a write may have taken effect: check it, then use --include-unknown-writes"
-    if one.sub_agent and not sub_agents:
-        return "it is a sub-agent's, and its parent may have done the work: check that, then use --include-sub-agents"
+    if one.nested and not nested:
+        return "its parent run, framework or MCP host may have done the work: check that, then use --include-nested"
     if one.is_copy and not copies:
         return "it is a copy, and may be resumed in its own store: redrive there or, if that is gone, --include-copies"
     return None

@@ -46,13 +46,20 @@ def test_a_sub_agents_letter_is_skipped_unless_asked_for(local, dlq, tmp_path, m
     client = ScriptedModel([call("delegate"), "I did it another way."]).client()
     assert Engine().run(client, tools=[delegate], model=MODEL, max_tokens=256, messages=TASK).status == "completed"
     shop.file("outage").unlink()
-    assert "open, sub-agent" in dlq("list").output
+    assert "open, nested" in dlq("list").output
     for arguments in (["redrive", "--dry-run"], APP):
         [skipped] = dlq.json(*arguments)["letters"]
         assert skipped["result"] == "skipped"
-        assert "--include-sub-agents" in skipped["detail"]
+        assert "--include-nested" in skipped["detail"]
     assert shop.lines("ledger") == ["charge 1"]
-    assert dlq.json(*APP, "--include-sub-agents")["counts"] == {"completed": 1}
+    assert dlq.json(*APP, "--include-nested")["counts"] == {"completed": 1}
+
+
+@pytest.mark.parametrize("fields", [{"request": {}}, {"run": {"hosted": True}}], ids=["proxy", "framework"])
+def test_a_letter_of_someone_elses_loop_is_skipped_too(local, dlq, fields):
+    local.put(make_letter(**fields))
+    assert dlq.json("redrive", "--dry-run")["counts"] == {"skipped": 1}
+    assert dlq.json("redrive", "--dry-run", "--include-nested")["counts"] == {"would_resume": 1}
 
 
 def test_a_letter_is_not_redriven_again_from_its_database_target(local, dlq, make_target, tmp_path, monkeypatch):
