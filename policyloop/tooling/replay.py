@@ -80,7 +80,9 @@ class Replayer(Rehearsal):
             yield self._replayed(steps, why, unknown)
 
     def _replayed(self, steps: list[Request | Break], why: str, unknown: frozenset[str]) -> Replayed:
-        ending, meter, decisions = self.session.judge.ending, self.referee.meter, self.session.record.decisions()
+        ending, meter = self.session.judge.ending, self.referee.meter
+        # A turn's questions come first, even if it was cancelled once they were answered.
+        decisions = sorted(self.session.record.decisions(), key=lambda each: (each.turn, each.action != "ask"))
         turn, tools = meter.facts.turn, tuple(sorted(meter.calls_by_tool))
         turns = [step for step in steps if isinstance(step, Request) and step.stop_reason and not step.is_summary]
         if not ending and turn < len(turns):

@@ -121,7 +121,7 @@ def check(seed):
 
 
 def test_the_same_policy_gives_the_same_decisions():
-    rules = set().union(*map(check, range(100)))
+    rules = set().union(*map(check, [*range(100), 172]))  # the last is cancelled just after an approval
     budgets = {f"budget.max_{name}" for name in ("turns", "tool_calls", "total_tokens", "cost_usd", "duration")}
     engine = {"engine.denied", "engine.cancelled", "engine.unknown_write", "tools.breaker", "retry.locked"}
     assert rules >= {"big", "once", "broken", "locked-out", "field", "dear", "slow", *budgets, *engine}
