@@ -25,11 +25,11 @@ class Engine:
         self,
         policy: Policy | None = None,
         *,
-        store: str | None = None,
+        store: str | os.PathLike[str] | None = None,
         clock: Clock | None = None,
         telemetry: Telemetry | None = None,
     ) -> None:
-        """`store` is a `sqlite:` or `postgresql:` URL. That, or else `POLICYLOOP_STORE`, is checked now."""
+        """`store` is a file, or a `sqlite:` or `postgresql:` URL. That, or else `POLICYLOOP_STORE`, is checked now."""
         if not isinstance(policy, Policy | None):
             raise TypeError("Engine takes a loaded Policy: use Engine.from_file(path) or Engine.from_toml(text)")
         self.store = dlq.Store(store)

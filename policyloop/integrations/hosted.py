@@ -43,7 +43,16 @@ class _Job(Tool):
 class _Keeper(Keeper):
     def keep(self, letter: Letter | None) -> tuple[bool, str | None]:
         """A pause is the framework's to resume. Were it in our store too, its calls could run twice."""
-        return super().keep(letter if letter and letter["target"] else None)
+        return super().keep(_marked(letter) if letter and letter["target"] else None)
+
+    def checkpoint(self, letter: Letter) -> None:
+        super().checkpoint(_marked(letter))
+
+
+def _marked(letter: Letter) -> Letter:
+    """The framework may go on from its own history unseen, so no redrive takes the letter unasked."""
+    letter["run"]["hosted"] = True
+    return letter
 
 
 class Hosted(Session):
@@ -124,11 +133,11 @@ class Hosted(Session):
     def read(self, use: Json) -> Call:
         """The call as it is now: since the reply, a person or another hook may have edited it."""
         if (seat := self._seats.get(use["id"])) is None:
-            return self.referee.gate.read(use)
+            return self.referee.gate.read(wire.own(use))
         call = seat.call
         if (call.status, call.attempt, call.tool.name, call.given) == ("new", 0, use["name"], use["input"]):
             return call
-        return self.referee.gate.read({**use, "id": call.id}, self._is_cut)
+        return self.referee.gate.read({**wire.own(use), "id": call.id}, self._is_cut)
 
     async def call(self, use: Json, job: Callable[[Json], Any], permit: Permit, due: Collection[str] = ()) -> Call:
         """Run `job` as the policy allows, after the earlier calls that have come or are `due` to."""

@@ -35,7 +35,7 @@ try:
     from langgraph.errors import GraphInterrupt
     from langgraph.types import Command, TracePolicy, interrupt, omit_payload
 except ImportError as error:
-    raise ImportError("this needs LangChain: from a clone of policyloop, pip install '.[langchain]'") from error
+    raise ImportError("this needs LangChain: pip install 'policyloop[langchain]'") from error
 
 
 _CACHE_WRITES = ("cache_creation", "ephemeral_5m_input_tokens", "ephemeral_1h_input_tokens")
@@ -112,17 +112,15 @@ class PolicyMiddleware(AgentMiddleware[PolicyState, Any, Any]):
             run.request.update(max_tokens=getattr(model, "max_tokens", None) or 4096, system=system)
             news = _news(request.messages)
             call_id, addition = await run.before_request(_unheard(run, news))
-            amended = {
-                id(each): each.model_copy(update={"content": with_note(_blocks(each.content), addition)})
-                for each in news
-                if addition and isinstance(each, ToolMessage) and each.tool_call_id == call_id
-            }
-            if amended:
-                request = request.override(messages=[amended.get(id(each), each) for each in request.messages])
+            noted = None
+            if addition and (last := _answer(list(news), call_id)):
+                noted = last.model_copy(update={"content": with_note(_blocks(last.content), addition)})
+                request = request.override(messages=[noted if each is last else each for each in request.messages])
             if slot.has_gaps:
                 request = request.override(messages=_closed(run, request.messages))
             if run.wants_summary:
-                none = {"type": "none"} if "anthropic" in model._llm_type else "none"  # which it takes for a name
+                # ChatAnthropic would take "none" for the name of a tool.
+                none = {"type": "none"} if "anthropic" in model._llm_type else "none"
                 request = request.override(tool_choice=none, response_format=None)
             if outcome := run.record.outcome:
                 response = ModelResponse[Any]([AIMessage(outcome.text or f"The run was stopped. {outcome.reason}")])
@@ -137,9 +135,7 @@ class PolicyMiddleware(AgentMiddleware[PolicyState, Any, Any]):
             await (run.end([], paused=True) if _is_pause(error) else run.abandon(error))
             slot.letter = run.record.outcome.dead_letter if run.record.outcome else None
             raise
-        return (
-            ExtendedModelResponse(response, Command(update={"messages": [*amended.values()]})) if amended else response
-        )
+        return ExtendedModelResponse(response, Command(update={"messages": [noted]})) if noted else response
 
     async def _tool(self, runtime: Runtime, request: ToolCallRequest, handler: Any) -> Any:
         slot, asked = request.state["policy_slot"], request.tool_call
@@ -152,7 +148,7 @@ class PolicyMiddleware(AgentMiddleware[PolicyState, Any, Any]):
             run.allow(use["name"])
         task = request.runtime.execution_info
         if task and task.task_id in self._cut_short:
-            run.referee.memory.doubt(use["name"], run.referee.gate.read(use).input)
+            run.referee.memory.doubt(use["name"], run.read(use).input)
 
         def taken(value: Any) -> Any:
             message = _answer(value, use["id"])

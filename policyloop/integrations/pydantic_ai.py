@@ -31,7 +31,7 @@ try:
     from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
     from pydantic_ai.models import ModelRequestContext
 except ImportError as error:
-    raise ImportError("this needs pydantic-ai: from a clone of policyloop, pip install '.[pydantic-ai]'") from error
+    raise ImportError("this needs pydantic-ai: pip install 'policyloop[pydantic-ai]'") from error
 
 _FEEDBACK = (exceptions.ModelRetry, exceptions.ToolFailed)
 _BEHIND = {"rule": "engine.order", "reason": "It comes after a call that needs approval."}
@@ -108,10 +108,10 @@ class PolicyCapability(AbstractCapability[Any]):
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, response: parts.ModelResponse
     ) -> parts.ModelResponse:
         run, reply = self._opened(ctx, in_turn=False), _reply(response)
-        outputs = [tool.name for tool in request_context.model_request_parameters.output_tools]
-        if run.wants_summary and (calls := response.tool_calls) and all(call.tool_name in outputs for call in calls):
-            summary = json.dumps(calls[0].args_as_dict())  # an agent with an output type summarizes in that type
-            reply |= {"content": [wire.text(summary)], "stop_reason": "end_turn"}
+        if run.wants_summary and (calls := response.tool_calls):
+            outputs = {tool.name for tool in request_context.model_request_parameters.output_tools}
+            if all(call.tool_name in outputs for call in calls):  # an agent with an output type summarizes in it
+                reply |= {"content": [wire.text(json.dumps(calls[0].args_as_dict()))], "stop_reason": "end_turn"}
         await run.replied(reply)
         return response
 

@@ -25,11 +25,15 @@ def file(media_type: str, *, data: str = "", url: str = "") -> Json:
 
 
 def use(id: str, name: str, input: Json) -> Json:
+    """It shares `input` with the framework. To be kept, it must go through `own`."""
+    return {"type": "tool_use", "id": id, "name": name, "input": input}
+
+
+def own(use: Json) -> Json:
     try:
-        given = plain(input)
+        return {**use, "input": plain(use["input"])}
     except ValueError:  # such as NaN, which the frameworks let through. It is put as pydantic-ai puts broken JSON
-        given = {"INVALID_JSON": str(input)}
-    return {"type": "tool_use", "id": id, "name": name, "input": given}
+        return {**use, "input": {"INVALID_JSON": str(use["input"])}}
 
 
 def result(id: str, content: Any, *, is_error: bool) -> Json:
@@ -39,6 +43,7 @@ def result(id: str, content: Any, *, is_error: bool) -> Json:
 def reply(content: list[Json], model: str | None, stop_reason: object, usage: Json) -> Json:
     ordinary = "tool_use" if of_type("tool_use", content) else "end_turn"
     reason = _STOP_REASONS.get(str(stop_reason).lower(), ordinary)
+    content = [own(block) if block["type"] == "tool_use" else block for block in content]
     return {"role": "assistant", "content": content, "model": model, "stop_reason": reason, "usage": usage}
 
 

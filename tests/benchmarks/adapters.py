@@ -5,7 +5,10 @@ Each turn has one call of a sync tool that returns at once, so nothing hides the
 
 import argparse
 import asyncio
+import gc
+import random
 from functools import partial
+from statistics import median
 
 from tests.benchmarks import peers  # isort: skip - it turns the frameworks' telemetry off before they load
 from langchain.agents.middleware import AgentMiddleware
@@ -21,7 +24,7 @@ from tests.benchmarks.common import (
     PROMPT,
     CannedModel,
     async_client_of,
-    interleaved,
+    cpu_seconds,
     lookup,
     scratch_store,
     table,
@@ -72,19 +75,30 @@ def finished(job):
     assert job() == ANSWER
 
 
+def rounds_of(jobs, count):
+    """Each round's CPU times, in a new order each time. A ratio within a round is safe from the machine's drift."""
+    for job in jobs.values():
+        finished(job)
+    gc.collect()
+    gc.freeze()  # or whoever sets off a full collection pays for everyone's imports
+    orders = (random.Random(seed).sample(list(jobs), len(jobs)) for seed in range(count))
+    rounds = [{label: cpu_seconds(partial(finished, jobs[label])) for label in order} for order in orders]
+    gc.unfreeze()
+    return rounds
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--turns", type=int, nargs="+", default=[10, 50])
-    parser.add_argument("--sample", type=int, default=500, help="turns to time for each agent and length")
+    parser.add_argument("--sample", type=int, default=1500, help="turns to time for each agent and length")
     options, rows = parser.parse_args(), []
     with scratch_store(), asyncio.Runner() as loop:
         for turns in options.turns:
             for name, jobs in frameworks(turns, loop.get_loop().run_until_complete):
-                jobs = {label: partial(finished, job) for label, job in jobs.items()}
-                times = interleaved(jobs, max(1, options.sample // turns))
-                added = {label: f"{seconds / times['bare'] - 1:+.1%}" for label, seconds in times.items()}
-                each = [f"{times[label] / turns * 1000:.2f}" for label in ("bare", "ours")]
-                rows.append([name, turns, *each, added["ours"], added["empty"]])
+                rounds = rounds_of(jobs, max(1, options.sample // turns))
+                ms = [median(each[label] for each in rounds) / turns * 1000 for label in ("bare", "ours")]
+                added = [median(each[label] / each["bare"] for each in rounds) - 1 for label in ("ours", "empty")]
+                rows.append([name, turns, *(f"{each:.2f}" for each in ms), *(f"{each:+.1%}" for each in added)])
     table("CPU a turn", ["Framework", "Turns", "ms, alone", "ms, with a policy", "Added", "By empty hooks"], rows)
 
 

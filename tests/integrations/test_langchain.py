@@ -13,6 +13,7 @@ from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command, interrupt
 from pydantic import BaseModel
 
+from policyloop.core.call import text_of
 from policyloop.dlq import triage
 from policyloop.integrations import seat
 from policyloop.integrations.langchain import PolicyMiddleware
@@ -351,3 +352,25 @@ def test_an_unknown_write_that_an_earlier_middleware_retries_stays_unknown():
     agent.invoke(START_STATE, THREAD)
     agent.invoke(START_STATE, THREAD)
     assert shop.charges == [1]
+
+
+def test_one_agent_serves_many_tasks_and_a_cancelled_one_harms_no_other():
+    async def charge(amount: int) -> str:
+        if amount == 0:
+            tasks[0].cancel()
+            await asyncio.Event().wait()
+        return f"charged {amount}"
+
+    def script(request):
+        amount = int(text_of(request["messages"][0]["content"]))
+        return "Done." if results(request["messages"]) else [call("charge", {"amount": amount})] * 2
+
+    async def main():
+        tasks.extend(asyncio.create_task(agent.ainvoke({"messages": [str(n)]})) for n in range(20))
+        await asyncio.wait(tasks)
+
+    engine, tasks = engine_for(), []
+    agent = langchain_agent(engine, ScriptedModel(script), [charge])
+    asyncio.run(main())
+    assert [said(task.result()["outcome"]) for task in tasks[1:]] == [[f"charged {n}"] * 2 for n in range(1, 20)]
+    assert [(each["rule"], each["messages"][0]["content"]) for each in letters(engine)] == [("engine.cancelled", "0")]

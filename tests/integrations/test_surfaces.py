@@ -12,6 +12,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 
 from policyloop import ToolError
 from policyloop.core.call import MAY_HAVE_LANDED, text_of
+from policyloop.dlq import triage
 from policyloop.integrations.otel import OpenTelemetry
 from policyloop.testing import ScriptedModel, call, reply
 from tests.support import surfaces
@@ -307,6 +308,13 @@ def test_a_run_is_traced(surface):
     assert (tool.name, agent.name, tool.parent) == ("execute_tool charge", "invoke_agent shop", agent.context)
 
 
+@pytest.mark.parametrize("surface", surfaces.LOOPS, ids=lambda surface: surface.__name__)
+def test_no_redrive_takes_a_frameworks_letter_unasked(surface):
+    engine = engine_for(rule("tool_call", "trip"))
+    surface(engine, ScriptedModel([charge(1)]), [Shop(()).charge], {})
+    assert [each.nested for each in triage.find(engine.store, triage.Filter())] == [surface in surfaces.FRAMEWORKS]
+
+
 def test_importing_the_package_and_making_an_engine_loads_no_extra():
     extras = "langchain langchain_core langgraph pydantic_ai mcp opentelemetry psycopg pika boto3 anthropic"
     program = f"import sys, policyloop; policyloop.Engine(); print(*sys.modules.keys() & {extras.split()})"
@@ -317,6 +325,6 @@ def test_importing_the_package_and_making_an_engine_loads_no_extra():
 def test_a_missing_extra_names_its_install_command(module, extra):
     program = f"import sys; sys.modules['{module}'] = None; import policyloop.integrations.{module}"
     assert (
-        f"pip install '.[{extra}]'"
+        f"pip install 'policyloop[{extra}]'"
         in subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr
     )
