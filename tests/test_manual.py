@@ -1,4 +1,4 @@
-"""The manual's examples run, its policies lint clean, and its links lead somewhere."""
+"""The manual's examples run, its policies lint clean and pass their tests, and its links lead somewhere."""
 
 import re
 import subprocess
@@ -29,6 +29,10 @@ def blocks(page, language):
     return [body for tag, body in FENCE.findall(page.read_text(encoding="utf-8")) if tag == language]
 
 
+def first_policy(page):
+    return [*blocks(page, "toml"), "version = 1"][0]
+
+
 def pages_with(language):
     return pytest.mark.parametrize(
         "page", [page for page in PAGES if blocks(page, language)], ids=lambda page: page.name
@@ -37,7 +41,7 @@ def pages_with(language):
 
 @pages_with("python")
 def test_examples_run(page, tmp_path):
-    (tmp_path / "policy.toml").write_text([*blocks(page, "toml"), "version = 1"][0], encoding="utf-8")
+    (tmp_path / "policy.toml").write_text(first_policy(page), encoding="utf-8")
     (tmp_path / "page.py").write_text("\n".join([PRELUDE, *blocks(page, "python")]), encoding="utf-8")
     done = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
@@ -48,6 +52,15 @@ def test_policies_lint_clean(page, tmp_path):
     for number, text in enumerate(blocks(page, "toml")):
         (tmp_path / f"policy{number}.toml").write_text(text, encoding="utf-8")
     result = CliRunner().invoke(main, ["lint", "--strict", str(tmp_path)])
+    assert result.exit_code == 0, result.output
+
+
+@pages_with("toml test")
+def test_policy_tests_pass(page, tmp_path):
+    for number, text in enumerate(blocks(page, "toml test")):
+        (tmp_path / f"policy{number}.toml").write_text(first_policy(page), encoding="utf-8")
+        (tmp_path / f"policy{number}.test.toml").write_text(text, encoding="utf-8")
+    result = CliRunner().invoke(main, ["test", str(tmp_path)])
     assert result.exit_code == 0, result.output
 
 
