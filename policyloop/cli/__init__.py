@@ -21,4 +21,8 @@ class LazyGroup(click.Group):
 @click.group(cls=LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="policyloop")
 def main() -> None:
-    """Run Claude tool-use loops under a declarative policy."""
+    """Run Claude tool-use loops under a declarative policy.
+
+    Start with `policyloop demo`, which needs no API key. A command exits with 0 for success, 1 for findings or a
+    failed run, and 2 for wrong usage.
+    """

@@ -22,13 +22,22 @@ _SHOWN = 1500  # characters of one entry
 
 @click.group("dlq", commands=[redrive, report])
 def command() -> None:
-    """Read, deliver and finish dead letters."""
+    """Read, deliver and resume dead letters.
+
+    A letter is the whole state of a run that tripped or was cancelled. Its ID can be cut short, to four characters
+    after dl_.
+    """
 
 
 @command.command("list")
 @with_filters("open")
 @click.option("--group-by", multiple=True, metavar="KEY", help=f"Count by {', '.join(triage.GROUPS)} or context.NAME.")
-@click.option("--limit", type=click.IntRange(0, 10**9), help="0 for all.  [default: 50 as text, all as JSON]")
+@click.option(
+    "--limit",
+    type=click.IntRange(0, 10**9),
+    metavar="N",
+    help="The most rows; 0 for all.  [default: 50 as text, all as JSON]",
+)
 @output_format()
 def list_letters(
     store: Store, chosen: Filter, group_by: tuple[str, ...], limit: int | None, output_format: str
@@ -115,10 +124,13 @@ def _heading(store: Store, letter: Letter) -> dict[str, str]:
 @command.command()
 @click.argument("ids", metavar="[ID]...", nargs=-1)
 @with_filters("open")
-@click.option("-o", "--output", default="-", metavar="FILE", help="[default: standard output]")
+@click.option("-o", "--output", default="-", metavar="FILE", help="Where to write.  [default: stdout]")
 @output_format("jsonl", "json")
 def export(store: Store, chosen: Filter, output: str, output_format: str) -> None:
-    """Write whole letters, oldest first: one on each line, or as a JSON array."""
+    """Write whole letters as JSON, oldest first.
+
+    As jsonl there is one on each line, and as json they are an array.
+    """
     opening, between, closing = ("[", ",", "]\n") if output_format == "json" else ("", "", "")
     exported = 0
     with private_file(output) as file:
@@ -133,8 +145,8 @@ def export(store: Store, chosen: Filter, output: str, output_format: str) -> Non
 @command.command()
 @click.argument("ids", metavar="[ID]...", nargs=-1)
 @with_filters("open")
-@click.option("--all", "everything", is_flag=True, help="Every open letter.")
-@click.option("--note", default="", help="What was done, for `dlq show`.")
+@click.option("--all", "everything", is_flag=True, help="Resolve every open letter.")
+@click.option("--note", default="", help="What was done about them. `dlq show` prints it.")
 @output_format()
 def resolve(store: Store, chosen: Filter, everything: bool, note: str, output_format: str) -> None:
     """Mark letters as dealt with, so that nobody can resume them."""
@@ -151,7 +163,7 @@ def resolve(store: Store, chosen: Filter, everything: bool, note: str, output_fo
 
 
 @command.command()
-@click.option("--older-than", type=moment, required=True, metavar="AGE", help="Such as 30d.")
+@click.option("--older-than", type=moment, required=True, metavar="AGE", help="An age (30d) or a UTC time.")
 @with_filters("resumed", "resolved")
 @click.option("--dry-run", is_flag=True, help="Only count them.")
 @output_format()
@@ -174,7 +186,9 @@ def purge(store: Store, chosen: Filter, older_than: float, dry_run: bool, output
 
 
 @command.command()
-@click.option("--url", "urls", multiple=True, help="A target's full URL, where the policy has its password in clear.")
+@click.option(
+    "--url", "urls", multiple=True, metavar="URL", help="A target's URL with its password, which is never stored."
+)
 @output_format()
 @with_store
 def flush(store: Store, urls: tuple[str, ...], output_format: str) -> None:

@@ -57,7 +57,9 @@ def marks(one: Listing) -> list[str]:
 
 
 def with_store(function: Command) -> Command:
-    @click.option("--store", "store_url", metavar="URL", help="[default: POLICYLOOP_STORE, or local SQLite]")
+    @click.option(
+        "--store", "store_url", metavar="URL", help="The store.  [default: POLICYLOOP_STORE, or local SQLite]"
+    )
     @functools.wraps(function)
     def command(store_url: str | None, **options: Any) -> None:
         if store_url is not None:
@@ -81,14 +83,20 @@ def with_store(function: Command) -> Command:
 def with_filters(*states: str, choose_state: bool = True) -> Callable[[Command], Command]:
     """Passes on the `store`, and the filter options as `chosen`. `states` is the default of `--state`."""
     kind = click.Choice([*STATES, "all"], case_sensitive=False)
-    state = click.option("--state", type=kind, multiple=True, help=f"[default: {', '.join(states)}]")
+    state = click.option(
+        "--state", type=kind, multiple=True, help=f"Only in this state.  [default: {', '.join(states)}]"
+    )
     declared = [
-        click.option("--rule", multiple=True, help="The rule that ended the run. Filters can be repeated."),
-        click.option("--tool", multiple=True, help="The tool at fault."),
-        click.option("--policy", multiple=True, help="The policy's name."),
+        click.option(
+            "--rule", multiple=True, metavar="ID", help="The rule that ended the run. Filters can be repeated."
+        ),
+        click.option("--tool", multiple=True, metavar="NAME", help="The tool at fault."),
+        click.option("--policy", multiple=True, metavar="NAME", help="The policy's name."),
         click.option("--context", type=pair, multiple=True, metavar="KEY=VALUE", help="A value of the run's context."),
-        click.option("--since", type=moment, metavar="WHEN", help="An age (12h) or a UTC time (2027-01-31T09:00)."),
-        click.option("--until", type=moment, metavar="WHEN", help="Likewise."),
+        click.option(
+            "--since", type=moment, metavar="WHEN", help="No older than an age (12h) or a UTC time (2027-01-31T09:00)."
+        ),
+        click.option("--until", type=moment, metavar="WHEN", help="No newer than an age or a UTC time."),
         *([state] if choose_state else []),
     ]
 

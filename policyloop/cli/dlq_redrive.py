@@ -15,16 +15,24 @@ from policyloop.dlq import Letter, Store, triage
 
 @click.command()
 @click.argument("ids", metavar="[ID]...", nargs=-1)
-@click.option("--app", metavar="MODULE:FUNCTION", help="Takes a letter and returns the outcome of engine.resume.")
+@click.option("--app", metavar="MODULE:FUNCTION", help="Your function from a letter to engine.resume's outcome.")
 @with_filters("open", choose_state=False)
 @click.option("--dry-run", is_flag=True, help="List what would be resumed.")
-@click.option("--limit", type=click.IntRange(1), help="Only the oldest so many.")
-@click.option("--concurrency", type=click.IntRange(1, 256), default=4, show_default=True, help="Letters at a time.")
+@click.option("--limit", type=click.IntRange(1), help="Resume at most this many.")
+@click.option(
+    "--concurrency", type=click.IntRange(1, 256), default=4, show_default=True, help="Letters to resume at once."
+)
 @click.option("--rate", type=click.FloatRange(0.001), help="The most letters to start in a second.")
 @click.option("--include-unknown-writes", is_flag=True, help="Also letters in which a write may have taken effect.")
 @click.option("--include-nested", is_flag=True, help="Also letters of sub-agents, frameworks and the MCP proxy.")
 @click.option("--include-copies", is_flag=True, help="Also letters that were delivered here from another store.")
-@click.option("--give-up-after", type=click.IntRange(0), default=20, show_default=True, help="Failures in a row.")
+@click.option(
+    "--give-up-after",
+    type=click.IntRange(0),
+    default=20,
+    show_default=True,
+    help="Stop after this many failures in a row; 0 never stops.",
+)
 @output_format()
 def redrive(
     store: Store,

@@ -29,11 +29,11 @@ Cause = tuple[str, str]
 
 @click.command()
 @with_filters("open")
-@click.option("-o", "--output", default="dead-letters.html", show_default=True, metavar="FILE")
+@click.option("-o", "--output", default="dead-letters.html", show_default=True, metavar="FILE", help="Where to write.")
 @click.option("--limit", type=click.IntRange(1), default=5000, show_default=True, help="Conversations to include.")
 @output_format()
 def report(store: Store, chosen: triage.Filter, output: str, limit: int, output_format: str) -> None:
-    """Write an HTML page: letters over time, the top causes, and each conversation."""
+    """Write an HTML report. It shows letters over time, the top causes, and each conversation."""
     if output == "-" and output_format == "json":
         raise Problem("the page and the JSON cannot both go to standard output: give -o FILE")
     listings = triage.find(store, chosen)

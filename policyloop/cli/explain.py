@@ -42,22 +42,29 @@ def _object(text: str) -> Json:
 @click.argument("policy_path", metavar="POLICY")
 @click.argument("stored", required=False, metavar="[RUN]")
 @click.option("--tool", metavar="NAME", help="Alone: this tool's settings and rules. Otherwise, the event's tool.")
-@click.option("--on", type=click.Choice(get_args(Event), case_sensitive=False), help="The event, if not implied.")
+@click.option(
+    "--on", type=click.Choice(get_args(Event), case_sensitive=False), help="By default, as the options imply."
+)
 @click.option("--input", type=_object, metavar="JSON", help="The call's input.")
 @click.option("--error", type=_object, metavar="JSON", help='How it failed, such as {"status": 503}.')
-@click.option("--attempt", type=int, help="The attempt that failed.")
+@click.option("--attempt", type=int, help="Which attempt failed.  [default: 1]")
 @click.option("--prior-failures", type=int, help="How often the same call failed before.")
 @click.option("--repeats", type=_object, metavar="JSON", help='A turn\'s repeats, such as {"failures": 2}.')
 @click.option("--run", type=_object, metavar="JSON", help='The run so far, such as {"turn": 3, "cost_usd": 0.2}.')
-@click.option("--context", multiple=True, metavar="KEY=VALUE", help="A context value. May be repeated.")
-@click.option("--turn", type=click.IntRange(0), help="Of a stored run, only this turn.")
+@click.option("--context", multiple=True, metavar="KEY=VALUE", help="A value for the policy's [context].")
+@click.option("--turn", type=click.IntRange(0), help="Show only this turn of RUN.")
 @output_format()
 def command(
     policy_path: str, stored: str | None, context: tuple[str, ...], turn: int | None, output_format: str, **options: Any
 ) -> None:
-    """Show a tool's settings, or the rules that are tried for an event or a stored run.
+    """Show why a policy decides as it does.
 
-    RUN is a file that holds a letter or a history, or a letter's id.
+    \b
+    A tool's settings:   explain POLICY --tool refund
+    One event's rules:   explain POLICY --tool refund --input '{"amount": 5}'
+    A recorded run's:    explain POLICY RUN
+
+    RUN is a letter's full id, or a file that holds a letter or a history.
     """
     event = {key: value for key, value in options.items() if value is not None}
     if bool(stored) == bool(event) or (turn is not None and not stored):
@@ -90,6 +97,8 @@ def _case(policy: Policy, event: Json) -> Json:
     event.setdefault(
         "on", "tool_error" if "error" in event else "tool_call" if event.keys() & {"tool", "input"} else "turn"
     )
+    if event["on"] != "turn" and "tool" not in event:
+        raise Problem("the event has no `tool`: give --tool NAME")
     try:
         # The input is left out, since it may hold a null, which TOML cannot.
         source = Source(tomli_w.dumps({key: {} if key == "input" else value for key, value in event.items()}), "event")

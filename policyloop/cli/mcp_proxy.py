@@ -22,22 +22,25 @@ if TYPE_CHECKING:
 
 @click.command("mcp-proxy", context_settings={"allow_interspersed_args": False})
 @click.argument("server", nargs=-1, required=True, metavar="-- COMMAND... | URL")
-@click.option("--policy", default="builtin:default", show_default=True, help="A policy file, or builtin:NAME.")
+@click.option(
+    "--policy", default="builtin:default", metavar="POLICY", show_default=True, help="A file, or builtin:NAME."
+)
 @click.option("--context", "pairs", multiple=True, metavar="KEY=VALUE", help="A value for the policy's [context].")
 @click.option(
     "--header",
     "headers",
     multiple=True,
     metavar="'NAME: VALUE'",
-    help="For a URL. ${VAR} is read from the environment.",
+    help="An HTTP header for a server's URL. ${VAR} is read from the environment.",
 )
 @output_format()
 def command(
     server: tuple[str, ...], policy: str, pairs: tuple[str, ...], headers: tuple[str, ...], output_format: str
 ) -> None:
-    """Serve an MCP server over stdio, with a policy in front of its tools.
+    """Put a policy in front of an MCP server's tools.
 
-    Decisions go to stderr. An edit of the policy takes effect without a restart.
+    Give the server's command line after --, or its URL. The host talks to the proxy over stdio. Decisions go to
+    stderr. An edit of the policy takes effect without a restart.
     """
     from policyloop import Decision, Engine, PolicyError, StoreError, ToolError
 

@@ -25,9 +25,9 @@ _ERASE = "\r\x1b[K"
 @click.command("replay")
 @click.argument("policy_path", metavar="POLICY")
 @click.argument("inputs", nargs=-1, required=True, metavar="INPUT...")
-@click.option("--against", metavar="OLD", help="Show only the runs that this policy treats differently.")
-@click.option("--check", is_flag=True, help="Fail if a run is or may be stopped; with --against, changed.")
-@click.option("--context", multiple=True, metavar="KEY=VALUE", help="A context value, for records that lack it.")
+@click.option("--against", metavar="OLD", help="Show only the runs that the policy OLD treats differently.")
+@click.option("--check", is_flag=True, help="Exit 1 if a run is stopped (with --against: changed), or may be.")
+@click.option("--context", multiple=True, metavar="KEY=VALUE", help="A [context] value, for records that lack it.")
 @click.option("--where", multiple=True, metavar="KEY=VALUE", help="Only records with this top-level field.")
 @output_format()
 def command(
@@ -41,7 +41,7 @@ def command(
 ) -> None:
     """Show what a policy would have done to recorded runs.
 
-    An INPUT is a JSON or JSON Lines file of histories or letters, a folder of them, a letter's id, or - for stdin.
+    An INPUT is a JSON or JSON Lines file of histories or letters, a folder of them, a letter's full id, or - for stdin.
     """
     require_inputs(inputs)
     if not all("=" in pair for pair in where):

@@ -15,14 +15,22 @@ from policyloop.loop.outcome import Outcome
 
 @click.command("run")
 @click.argument("prompt")
-@click.option("--policy", default="builtin:default", show_default=True, help="A policy file, or builtin:NAME.")
 @click.option(
-    "--tools", "tool_files", multiple=True, metavar="FILE.py", help="Its TOOLS list, or its public functions."
+    "--policy", default="builtin:default", metavar="POLICY", show_default=True, help="A file, or builtin:NAME."
 )
-@click.option("--mcp", "servers", multiple=True, metavar="SERVER", help="An MCP server's URL or command line.")
+@click.option(
+    "--tools",
+    "tool_files",
+    multiple=True,
+    metavar="FILE.py",
+    help="The tools: its TOOLS list, or its public functions.",
+)
+@click.option(
+    "--mcp", "servers", multiple=True, metavar="SERVER", help="The tools of an MCP server: its URL or command line."
+)
 @click.option("--context", "pairs", multiple=True, metavar="KEY=VALUE", help="A value for the policy's [context].")
-@click.option("--model", default=MODEL, show_default=True)
-@click.option("--max-tokens", type=click.IntRange(min=1), default=8192, show_default=True)
+@click.option("--model", default=MODEL, metavar="ID", show_default=True, help="The model to ask.")
+@click.option("--max-tokens", type=click.IntRange(min=1), default=8192, show_default=True, help="For each reply.")
 @click.option("--system", help="The system prompt.")
 @click.option("--stream", is_flag=True, help="Show the model's text as it comes.")
 @output_format()
@@ -36,7 +44,11 @@ def command(
     output_format: str,
     **request: Any,
 ) -> None:
-    """Run PROMPT with Claude. Turns and decisions go to stderr as they happen, and the answer to stdout."""
+    """Run one task with Claude. Needs ANTHROPIC_API_KEY.
+
+    Turns and decisions go to stderr as they happen, and the answer to stdout. At a terminal, you are asked about each
+    call that needs approval.
+    """
     if not prompt.strip():
         raise Problem("the prompt is empty")
     client = claude()
@@ -57,7 +69,8 @@ def command(
     elif outcome.text is not None:
         echo(outcome.text)
     elif outcome.pending:
-        echo(f"A call needs approval, and there is no terminal to ask. The run is {outcome.state['id']}.", err=True)
+        echo("A call needs approval, and there is no terminal to ask.", err=True)
+        echo(f"The run is paused as {outcome.state['id']}: answer with engine.resume(..., approvals=...).", err=True)
     sys.exit(0 if outcome.status == "completed" else 1)
 
 

@@ -19,15 +19,21 @@ from policyloop.tooling.suite import Result, Suite, junit
     "--coverage",
     type=click.IntRange(0, 100),
     metavar="PERCENT",
-    help="Fail if passing cases cover less of the rules and retry classes than this.",
+    help="Fail if the cases that pass cover a smaller share of the rules and retry classes.",
 )
-@click.option("--junit", "junit_path", type=click.Path(dir_okay=False), metavar="FILE", help="Also write JUnit XML.")
+@click.option(
+    "--junit", "junit_path", type=click.Path(dir_okay=False), metavar="FILE", help="Also write a JUnit XML report."
+)
 @click.option("-v", "--verbose", is_flag=True, help="List the cases that pass too.")
 @output_format()
 def command(
     paths: tuple[str, ...], coverage: int | None, junit_path: str | None, verbose: bool, output_format: str
 ) -> None:
-    """Run the *.test.toml files of policies and folders (by default, of this folder)."""
+    """Run the tests of policies.
+
+    NAME.test.toml tests the NAME.toml beside it. A PATH is a test file, a policy or a folder. The default is this
+    folder.
+    """
     paths = paths or (".",)
     for path in paths:
         if path not in BUILTINS and not os.path.lexists(path):
