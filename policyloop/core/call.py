@@ -1,5 +1,6 @@
 """One `tool_use` block on its way to a `tool_result`, and the words in which the model hears of a failure."""
 
+import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -42,6 +43,7 @@ class Call(CallFacts):
     content: Content = ""
     novelty: Hashable = None  # a success is progress unless the run has seen this before
     error: ErrorFacts | None = None
+    other_errors: list[ErrorFacts] = field(default_factory=list)  # `error` again, about each further violation
     advice: str = ""  # the hint of the tool's own `ToolError`
     notes: list[str] = field(default_factory=list)
     decisions: list[Decision] = field(default_factory=list)
@@ -67,6 +69,8 @@ class Call(CallFacts):
         if self.error.field and self.status == "failed":
             received = f"; received {self.error.value}" if self.error.value else ""
             lines.append(f"Field: {self.error.field}{received}")
+        if self.error.retry_after_seconds and not self.error.outcome_unknown:
+            lines.append(f"It can be tried again in {math.ceil(self.error.retry_after_seconds)} seconds.")
         return "\n".join([*lines, MAY_HAVE_LANDED] if self.error.outcome_unknown else lines)
 
     def result(self) -> Json:

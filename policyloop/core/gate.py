@@ -1,6 +1,6 @@
 """Decides whether a call may run: its input, the budget, earlier writes, the rules, a person's word, the breaker."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from policyloop.core.defaults import filled
 from policyloop.core.fingerprint import digest, identifying, without_nulls
 from policyloop.core.judge import Judge, Match
 from policyloop.core.memory import Loops, Memory
-from policyloop.core.violation import as_json
+from policyloop.core.violation import Violation, as_json
 from policyloop.policy import ToolPolicy
 from policyloop.policy.variables import ErrorFacts, ErrorKind, PastCall, ToolFacts
 
@@ -79,7 +79,7 @@ class Gate:
             self._reject(call, "unknown_tool", _no_such_tool(name, list(self.tools or ())))
         elif violations:
             lines = ["The call was not run, because its input is invalid.", *(f"- {each}" for each in violations)]
-            self._reject(call, "invalid_input", "\n".join(lines), violations[0].field, violations[0].value)
+            self._reject(call, "invalid_input", "\n".join(lines), violations)
         elif input is not given:
             self._reject(call, "invalid_input", f"The input must be an object, and is {as_json(given)}.")
         return call
@@ -204,10 +204,9 @@ class Gate:
         with suppress(Exception):  # the tool's own validators, which may raise anything
             read = parse(call.given) if (parse := self._signature(call).parse) else read
         aliases = {call.fingerprint, digest(identifying(without_nulls(read), policy.fingerprint))}
-        with suppress(CelError):
-            aliases |= (
-                {digest("key", key.evaluate(self._judge.about(call)))} if (key := policy.idempotency_key) else set()
-            )
+        if policy.idempotency_key:
+            with suppress(CelError):
+                aliases.add(digest("key", policy.idempotency_key.evaluate(self._judge.about(call))))
         return aliases
 
     def _signature(self, call: Call) -> Signature:
@@ -229,7 +228,7 @@ class Gate:
         breaker = call.policy.breaker
         if not breaker or not (wait := self._breakers.closed_in(self.breaker_key(call), breaker, now)):
             return False
-        message = f"The call was not run, because this tool keeps failing. It can be tried in {wait:.0f} seconds."
+        message = "The call was not run, because this tool keeps failing."
         call.status = "failed"
         call.error = ErrorFacts("unavailable", message=message, breaker_open=True, retry_after_seconds=wait)
         return True
@@ -242,12 +241,11 @@ class Gate:
             )
         return digest(call.tool.name, identifying(input, rule))
 
-    def _reject(self, call: Call, kind: ErrorKind, message: str, field: str = "", value: str = "") -> None:
+    def _reject(self, call: Call, kind: ErrorKind, message: str, violations: Sequence[Violation] = ()) -> None:
         message = self._judge.clean(message, max(call.policy.max_result_chars, _MIN_DIAGNOSTIC_CHARS))
-        call.status, call.error = (
-            "invalid",
-            ErrorFacts(kind, message=message, field=field, value=self._judge.scrub(value)),
-        )
+        places = [(each.field, self._judge.scrub(each.value)) for each in violations] or [("", "")]
+        call.status = "invalid"
+        call.error, *call.other_errors = [ErrorFacts(kind, message=message, field=at, value=got) for at, got in places]
 
 
 def _may_ask(call: Call) -> bool:

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 from policyloop.cel import CelError, Program
@@ -82,6 +83,15 @@ class Judge:
             else:
                 self.decide("skip", rule.id, why, call)
         return broken
+
+    def focus(self, call: Call) -> None:
+        """Make `error` tell of the violation that the first rule is about, so that the order of keys cannot count."""
+        for rule in call.policy.error_rules:
+            for error in (call.error, *call.other_errors):
+                with suppress(CelError):
+                    if rule.when is None or rule.when.evaluate(self.about(call, error=error)):
+                        call.error = error
+                        return
 
     def apply(self, match: Match, bindings: Bindings, call: Call | None, hinted: Call | None) -> None:
         """Record what a rule decided, and add its hint to the result of `hinted`."""

@@ -180,6 +180,8 @@ class Referee:
 
     def settle(self, batch: list[Call], turn: Turn) -> None:
         for call in batch:
+            if call.other_errors:
+                self.judge.focus(call)
             error = call.error
             if call.attempt and call.policy.breaker:
                 outage = error is not None and error.kind in ("timeout", "unavailable")

@@ -51,6 +51,7 @@ def check(value: object) -> Letter:
     """The value as a letter, or a ValueError that says why it is none."""
     if not isinstance(value, dict):
         advice = "; decode it with json.loads" if isinstance(value, str | bytes) else ""
+        advice = "; pass its `state`" if hasattr(value, "state") else advice
         raise ValueError(f"not a letter: expected a JSON object, got {type(value).__name__}{advice}")
     version = value.get("version")
     if not isinstance(version, int) or version < 1:

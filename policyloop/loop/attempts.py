@@ -9,6 +9,7 @@ from typing import Any
 
 from policyloop.core.call import Call, Turn
 from policyloop.core.classify import classify
+from policyloop.core.fault import ToolError
 from policyloop.core.referee import Referee
 from policyloop.loop.events import AttemptEnded, AttemptStarted, Herald
 from policyloop.loop.functions import CallContext
@@ -114,6 +115,8 @@ class Executor:
         value, error = await self.runtime.call(lambda: tool.invoke(given, facts), context, timeout, here=here)
         parent.is_over = not isinstance(error, TimeoutError)
         self._tick()
+        if isinstance(error, SystemExit) and not here:  # such as argparse's. On a worker, no signal handler raised it
+            error = ToolError(f"The tool exited: {error}")
         if error is None:
             referee.returned(call, result_content(value))
         elif is_control_flow(error):

@@ -117,7 +117,7 @@ class Record:
         ending, meter = self._referee.judge.ending, self._referee.meter
         assert ending is not None
         status = ENDINGS[ending.action]
-        text = self._local_summary(ending) if status == "summarized" and self.text is None else self.text
+        text = self._local_summary(ending, letter) if status == "summarized" and self.text is None else self.text
         self.outcome = Outcome(
             status,
             None if status in ("tripped", "paused") else text,
@@ -196,9 +196,10 @@ class Record:
         inherited = self.source["target"] if self.source else ""
         return ending.dlq or inherited or ("default" if ending.action == "trip" else "")
 
-    def _local_summary(self, ending: Decision) -> str:
+    def _local_summary(self, ending: Decision, letter: Letter) -> str:
         lines = [f"The task was not finished. {ending.reason}"]
-        history = self._referee.memory.history
+        first = next((entry["history"] for entry in letter["run"]["journal"] if "history" in entry), None)
+        history = [] if first is None else self._referee.memory.history[first:]  # not the chat's earlier runs'
         for verb, ok in (("succeeded", True), ("did not succeed", False)):
             if counts := Counter(past.tool for past in history if past.ok is ok and not past.outcome_unknown):
                 lines.append(f"Calls that {verb}: {', '.join(f'{tool} ({n})' for tool, n in counts.items())}.")

@@ -66,7 +66,7 @@ class ErrorFacts(cel.Struct):
     status: Annotated[int, "The HTTP status."] = 0
     code: Annotated[str, "The SQLSTATE, errno name, gRPC status or vendor's code."] = ""
     message: Annotated[str, "The error's text, scrubbed."] = ""
-    field: Annotated[str, "The path of the first input field at fault."] = ""
+    field: Annotated[str, "The path of the input field at fault. Of several, rules are tried on each."] = ""
     value: Annotated[str, "That field's value, as text."] = ""
     transient: Annotated[bool, "The same call may work if tried again."] = False
     outcome_unknown: Annotated[bool, "The call is a write that may have taken effect."] = False

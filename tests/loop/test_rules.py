@@ -7,7 +7,7 @@ import pytest
 from loguru import logger
 
 from policyloop import CallContext, PolicyError, Tool, ToolError
-from policyloop.testing import call
+from policyloop.testing import ScriptedModel, call
 from tests.support.runs import READS, Driver, Shop, decided, engine_for, results, rule, said
 
 CHARGE, LOOKUP = call("charge", {"amount": 1200}), call("lookup", {"key": "a"})
@@ -251,3 +251,27 @@ def test_each_decision_is_one_scrubbed_log_record(run):
             "rule": "engine.feedback",
         }.items()
     )
+
+
+@pytest.mark.parametrize("input", [{"amount": "x", "note": 7}, {"note": 7, "amount": "x"}, {"note": 7}])
+def test_a_rule_sees_every_violation(run, input):
+    policy = "hints.h = 'Not {{ error.value }}.'\n" + rule("tool_error", "feedback", 'error.field == "amount"', "other")
+    policy += rule("tool_error", "trip", 'error.field == "note"', hint="h")
+    outcome = run([call("charge", input)], Shop().tools, policy)
+    assert (decided(outcome), outcome.decisions[0].hint) == ([("trip", "it")], "Not 7.")
+
+
+def test_the_model_is_told_of_a_wait_too_long_for_a_retry(run):
+    outcome = run([LOOKUP, "Later."], Shop(down(status=429, retry_after=3599.5)).tools, READS)
+    assert said(outcome) == ["Error (rate_limited): down\nIt can be tried again in 3600 seconds."]
+
+
+def test_a_tool_that_exits_has_only_failed(run):
+    assert said(run([LOOKUP, "Oh."], Shop(SystemExit(2)).tools)) == ["Error (failed): The tool exited: 2"]
+
+
+def test_a_local_summary_tells_of_this_run_only(run):
+    earlier = run([CHARGE, "Paid."], Shop().tools).state
+    more, silent = [{"role": "user", "content": "More."}], ScriptedModel([LOOKUP], summary=" ")
+    text = run(silent, Shop().tools, "budget.max_turns = 1", previous=earlier, messages=more).text
+    assert text.splitlines()[1:] == ["Calls that succeeded: lookup (1)."]
