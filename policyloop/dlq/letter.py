@@ -6,6 +6,7 @@ import secrets
 from typing import Any, TypedDict, cast, get_origin
 
 VERSION = 1
+DEMO_POLICY = "policyloop-demo"
 PROCESS_DIED = "engine.process_died"
 _ID = re.compile(r"[A-Za-z0-9_.:-]{1,80}")
 _LAST_DATE = 253_370_764_800  # the year 9999

@@ -93,8 +93,10 @@ def full_id(store: Store, typed: str) -> str:
     select = "SELECT id FROM policyloop_letters WHERE substr(id, 1, ?) = ? AND state <> 'purged' LIMIT 3"
     prefix = escape(f"dl_{digits}")
     ids = [row[0] for row in store.database.read(select, len(prefix), prefix)]
-    if not ids or len(digits) < _SHORTEST_PREFIX:
+    if not ids:
         raise NoSuchLetter(f"there is no letter {typed!r} in {store.database.name}")
+    if len(digits) < _SHORTEST_PREFIX:
+        raise NoSuchLetter(f"there is no letter {typed!r}: give at least {_SHORTEST_PREFIX} characters after dl_")
     if len(ids) > 1:
         raise NoSuchLetter(f"{typed!r} begins several ids, among them {' and '.join(ids)}")
     return str(ids[0])

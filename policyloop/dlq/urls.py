@@ -39,7 +39,7 @@ def kind_of(url: str) -> str:
         raise ValueError(f"{found}: use sqlite:///FILE, postgresql://... or, for a target, amqp://... or an SQS URL")
     kind = _KINDS[scheme[1]]
     if kind in _LIBRARIES and find_spec(_LIBRARIES[kind]) is None:
-        raise ValueError(f"a {scheme[0]} URL needs {_LIBRARIES[kind]}: pip install 'policyloop[{kind}]'")
+        raise ValueError(f"{scheme[0]} URLs need {_LIBRARIES[kind]}: pip install 'policyloop[{kind}]'")
     if kind != "sqlite" and not url.startswith("//", scheme.end()):  # or its password would not be found, and hidden
         raise ValueError(f"the URL must begin with {scheme[0]}//")
     if kind != "sqlite" and any(re.search("[@/?#]", match[2]) for match in _PASSWORDS[0].finditer(url)):

@@ -10,7 +10,7 @@ from policyloop.core.call import Json, with_note
 from policyloop.core.classify import classify
 from policyloop.core.conversation import of_type
 from policyloop.loop.outcome import Outcome
-from policyloop.loop.plain import checked_reply, copied, plain
+from policyloop.loop.plain import as_sent, checked_reply, copied, plain
 from policyloop.loop.requests import Requests
 from policyloop.loop.runtime import AsyncRuntime, Clock, Runtime, SyncRuntime, drive
 from policyloop.loop.session import Session
@@ -96,7 +96,7 @@ class _Guard:
 
     async def _step(self, reply: Any) -> Step:
         self._check_running()
-        given = plain(reply) if isinstance(reply, Mapping) or hasattr(reply, "model_dump") else {}
+        given = as_sent(reply) if hasattr(reply, "model_dump") else plain(reply) if isinstance(reply, Mapping) else {}
         if not {"content", "stop_reason"} <= given.keys():
             raise TypeError(f"step takes the whole Message, with its content and stop_reason, not {reply!r:.80}")
         if reply is self._last_reply and given.get("id"):

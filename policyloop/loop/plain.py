@@ -48,12 +48,16 @@ def plain_request(keywords: Json) -> Json:
 
 
 def checked_reply(reply: Any) -> Json:
-    """The reply with content that can be sent back, or else as one that broke off."""
+    """A reply in plain JSON, with content that can be sent back, or else as one that broke off."""
     reply = reply if isinstance(reply, dict) else {}
     try:
-        content = plain(reply["content"])
-        if too_deep(content, _MAX_REPLY_DEPTH):
+        content, text = reply["content"], _encode(reply["content"])
+        if (mended := sendable(text)) != text:
+            content = json.loads(mended)
+        if text.count("{") + text.count("[") > _MAX_REPLY_DEPTH and too_deep(content, _MAX_REPLY_DEPTH):
             raise RecursionError
+        if not isinstance(content, list):
+            raise TypeError(content)
         for block in content:
             if block["type"] == "tool_use":
                 block.setdefault("input", {})
@@ -64,7 +68,7 @@ def checked_reply(reply: Any) -> Json:
     return {**reply, "content": content}
 
 
-def _as_sent(value: Any) -> Any:
+def as_sent(value: Any) -> Any:
     if hasattr(value, "model_dump"):
         hidden = getattr(value, "__api_exclude__", None)
         return value.model_dump(mode="json", by_alias=True, exclude_unset=True, exclude=hidden)
@@ -75,7 +79,7 @@ def _as_sent(value: Any) -> Any:
     return list(value) if isinstance(value, Iterable) and not isinstance(value, bytes) else to_jsonable_python(value)
 
 
-_encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=_as_sent).encode
+_encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=as_sent).encode
 
 
 def _as_data(value: Any) -> Any:

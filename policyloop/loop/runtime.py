@@ -134,13 +134,27 @@ class AsyncRuntime(Runtime):
     is_async = True
 
     async def wait(self, future: Future[Ended] | asyncio.Future[Ended], timeout: float) -> Ended | None:
-        waiter = asyncio.wrap_future(future)
+        loop = asyncio.get_running_loop()
+        woken = loop.create_future()  # by hand, since `wrap_future` under `asyncio.wait` costs a tenth of a turn
+
+        def wake() -> None:
+            if not woken.done():
+                woken.set_result(None)
+
+        def wake_from_thread(_: object) -> None:
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(wake)
+
+        timer = loop.call_later(timeout, wake) if timeout < math.inf else None
+        future.add_done_callback(wake_from_thread if isinstance(future, Future) else lambda _: wake())
         try:
-            await asyncio.wait([waiter], timeout=None if timeout == math.inf else timeout)
+            if not future.done():
+                await woken
             return future.result() if future.done() else None
         finally:
-            waiter.cancel()
             future.cancel()
+            if timer:
+                timer.cancel()
 
     async def sleep(self, seconds: float) -> None:
         await self.clock.asleep(seconds)

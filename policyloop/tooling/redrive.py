@@ -13,6 +13,7 @@ from policyloop.core.scrub import Scrubber, secret_values
 from policyloop.dlq import AlreadyResumed, LeaseLost, Letter, NoSuchLetter, Store, StoreError
 from policyloop.dlq.errors import WrongStore
 from policyloop.dlq.hold import redriven_from
+from policyloop.dlq.letter import DEMO_POLICY
 from policyloop.dlq.triage import Filter, Listing, find
 
 FAILURES = ("tripped", "summarized", "truncated", "over_budget", "error")
@@ -29,6 +30,8 @@ class Result(NamedTuple):
 def reason_to_skip(one: Listing, *, unknown_writes: bool, nested: bool, copies: bool) -> str | None:
     if one.state != "open":
         return f"it is {one.state}"
+    if one.policy == DEMO_POLICY:
+        return "the demo left it"
     if one.unknown_write and not unknown_writes:
         return "a write may have taken effect: check it, then use --include-unknown-writes"
     if one.nested and not nested:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from policyloop.dlq import NoSuchLetter, Store, StoreError
+from policyloop.dlq.triage import full_id
 from policyloop.policy import load
 from policyloop.tooling.history import Hints, read
 from policyloop.tooling.json_values import Values
@@ -104,6 +105,6 @@ def _records(values: Iterable[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
 
 def _stored(letter_id: str) -> Any:
     with closing(Store()) as store:
-        if (path := getattr(store.database.driver, "path", None)) and not Path(path).exists():
+        if (path := store.database.file) and not path.exists():
             raise StoreError(f"there is no such file, and no store at {path}")
-        return store.get(letter_id)
+        return store.get(full_id(store, letter_id))

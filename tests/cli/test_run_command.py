@@ -103,6 +103,11 @@ def test_wrong_usage_names_its_cause(serve, arguments, why):
     assert why in result.stderr
 
 
+def test_a_mistyped_command_is_told_the_nearest():
+    result = cli("lnt")
+    assert (result.exit_code, "Did you mean" in result.output, "'lint'" in result.output) == (2, True, True)
+
+
 def test_the_demo_shows_four_runs_and_leaves_one_letter():
     result = cli("demo")
     assert result.exit_code == 0
@@ -110,6 +115,8 @@ def test_the_demo_shows_four_runs_and_leaves_one_letter():
         assert shown in result.stdout
     [letter] = [line.split()[-1] for line in result.stdout.splitlines() if "dead letter:" in line]
     assert letter in cli("dlq", "list").stdout
+    assert "the demo left it" in cli("dlq", "redrive", "--dry-run").output
+    assert cli("explain", "builtin:default", letter[:9]).exit_code == 0
     runs = json.loads(cli("demo", "--output-format", "json").stdout)["runs"]
     assert [[each["action"] for each in run["decisions"]] for run in runs] == [
         ["feedback", "complete"],

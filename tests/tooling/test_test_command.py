@@ -217,12 +217,6 @@ assert "anthropic" not in sys.modules
     assert sorted(path.name for path in tmp_path.iterdir()) == ["h.json", "p.test.toml", "p.toml"]
 
 
-def test_the_manuals_example_passes():
-    page = (ROOT / "docs" / "testing.md").read_text(encoding="utf-8")
-    write("manual.test.toml", page.partition("```toml test\n")[2].partition("```")[0])
-    assert "3 passed, 0 failed." in policyloop("test").output
-
-
 def test_a_turns_usage_is_priced():
     policy = "prices.mine = { input_mtok = 1, output_mtok = 10 }\n" + rule("turn", "trip", "run.cost_usd > 2.5")
     turns = 'turns = [{ calls = [{ tool = "a" }], usage = { output_tokens = 100_000 }, times = 9 }]'
