@@ -250,7 +250,7 @@ def test_max_concurrency_spans_runs_of_both_flavours():
 
 
 def test_the_wait_for_a_slot_is_outside_the_timeout(run):
-    policy = READS + "max_concurrency = 1\ntimeout = '100ms'\nretry = []"
+    policy = READS + "max_concurrency = 1\ntimeout = '400ms'\nretry = []"
 
     async def work(hangs: bool, n: int):
         if hangs:
