@@ -7,8 +7,9 @@ import pytest
 from policyloop import PolicyError, Tool
 from policyloop.core import breaker
 from policyloop.core.call import MAX_BASE64_CHARS
+from policyloop.dlq import rows
 from policyloop.policy import Breaker
-from policyloop.testing import ScriptedModel, call, raw
+from policyloop.testing import ScriptedModel, api_error, call, raw
 from tests.support.runs import MODEL, TASK, Driver, Shop, engine_for, said
 
 LOOKUP = call("lookup", {"key": "a"})
@@ -71,3 +72,11 @@ def test_the_longest_untouched_breaker_is_forgotten():
     for key in range(breaker.MAX_BREAKERS + 1):
         breakers.report(str(key), outage=True, now=0)
     assert [breakers.closed_in(key, policy, now=1) for key in "01"] == [0, 8]
+
+
+def test_a_letter_past_the_stores_limit_stays_on_the_outcome(monkeypatch):
+    monkeypatch.setattr(rows, "MAX_BYTES", 2**20)
+    with pytest.warns(RuntimeWarning, match="only on the outcome"):
+        outcome = Driver()([api_error(413)], system="x" * 2**20)
+    assert "1 MiB" in outcome.dead_letter_error
+    assert len(outcome.dead_letter["system"]) == 2**20
