@@ -39,6 +39,11 @@ def echo(text: str = "", *, err: bool = False, nl: bool = True, **style: Any) ->
     click.secho(printable(text), err=err, nl=nl, **style)
 
 
+def counted(number: int, noun: str, *, zero: str = "0") -> str:
+    amount = f"{number:,}" if number else zero
+    return f"{amount} {noun}{'' if number == 1 else 's'}"
+
+
 def echo_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2))
 

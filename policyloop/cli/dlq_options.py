@@ -11,7 +11,7 @@ from typing import IO, Any
 
 import click
 
-from policyloop.cli.common import Problem, echo, printable
+from policyloop.cli.common import Problem, counted, echo, printable
 from policyloop.dlq import NoSuchLetter, Store, StoreError
 from policyloop.dlq.triage import STATES, Filter, Listing, full_id
 
@@ -47,7 +47,7 @@ def when(seconds: float) -> str:
 
 
 def letters(number: int) -> str:
-    return f"{number:,} letter{'' if number == 1 else 's'}"
+    return counted(number, "letter")
 
 
 def marks(one: Listing) -> list[str]:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import click
 
-from policyloop.cli.common import Problem, echo, load_tools, output_format
+from policyloop.cli.common import Problem, counted, echo, load_tools, output_format
 from policyloop.tooling.lint import SILENCEABLE, lint
 from policyloop.tooling.lint_files import find_policies
 from policyloop.tooling.lint_output import FORMATS
@@ -62,7 +62,8 @@ def command(
         echo(f"Found no policy in {', '.join(paths)}.", err=True)
     elif output_format in ("full", "concise"):
         checked = "1 policy" if len(policies) == 1 else f"{len(policies)} policies"
-        echo(f"Checked {checked}: {_count(errors, 'error')}, {_count(len(findings) - errors, 'warning')}.")
+        warnings = counted(len(findings) - errors, "warning", zero="no")
+        echo(f"Checked {checked}: {counted(errors, 'error', zero='no')}, {warnings}.")
     if errors or not policies or (strict and findings):
         raise SystemExit(1)
 
@@ -92,7 +93,3 @@ def _in_file(path: str) -> object:
 
     with redirect_stdout(sys.stderr):  # What the user's module prints must not end up in the report.
         return definitions(load_tools(path))
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number or 'no'} {noun}{'' if number == 1 else 's'}"

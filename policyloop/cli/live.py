@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from policyloop.cli.common import Problem, echo
+from policyloop.cli.common import Problem, counted, echo
 from policyloop.core.call import capped
 from policyloop.core.decision import Decision
 from policyloop.dlq import StoreError
@@ -77,7 +77,7 @@ class View:
             self._line(f"      hint: {decision.hint}")
 
     def _outcome(self, outcome: Outcome) -> None:
-        spent = f"{_counted(outcome.turns, 'turn')}, {_counted(outcome.usage.tool_calls, 'call')}"
+        spent = f"{counted(outcome.turns, 'turn')}, {counted(outcome.usage.tool_calls, 'call')}"
         self._line(f"  {outcome.status} after {spent}", fg=_COLOURS.get(outcome.status, "magenta"), bold=True)
         if outcome.dead_letter_id:
             self._line(f"  dead letter: policyloop dlq show {outcome.dead_letter_id}")
@@ -87,7 +87,3 @@ class View:
             click.echo(err=self._err)
             self._mid_line = False
         echo(text, err=self._err, **style)
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"

@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from policyloop.cel.spelling import suggest
-from policyloop.cli.common import Problem, echo, output_format, parse_context
+from policyloop.cli.common import Problem, counted, echo, output_format, parse_context
 from policyloop.policy import Policy, PolicyError, load
 from policyloop.tooling.replay import Replayed, Replayer
 from policyloop.tooling.replay_inputs import Run, Unreadable, is_input, replay
@@ -167,7 +167,7 @@ def _as_json(run: Run) -> dict[str, Any]:
 
 
 def _print_totals(totals: Totals, against: str | None) -> None:
-    runs, turns, calls = (_count(getattr(totals, f"{noun}s"), noun) for noun in ("run", "turn", "call"))
+    runs, turns, calls = (counted(getattr(totals, f"{noun}s"), noun) for noun in ("run", "turn", "call"))
     echo(f"Replayed {runs}: {turns}, {calls}.", bold=True)
     if against:
         echo(f"Changed from {against}: {totals.changed:,}.")
@@ -184,10 +184,6 @@ def _print_totals(totals: Totals, against: str | None) -> None:
         if counts:
             rows = sorted(counts.items(), key=lambda row: (-row[1], row[0]))
             echo("\n".join([heading, *(f"{count:>9,}  {name}" for name, count in rows)]))
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def _say(text: str, *, err: bool = False) -> None:
