@@ -105,15 +105,11 @@ def _still_spent(session: Session, letter: Letter, *, has_grant: bool) -> Spent 
     meter, judge = session.referee.meter, session.judge
     if spent := meter.no_larger(letter["rule"], letter["run"]["limits"]) or meter.blocks_turn(0):
         return spent
-    for rule in () if has_grant else session.policy.turn_rules:  # a cap on spend may be written as a rule too
-        reads = {reference.path for reference in rule.when.references} if rule.when else set()
-        if (
-            rule.id == letter["rule"]
-            and reads & _SPEND
-            and judge.first_match([rule], {**judge.run, "repeats": Repeats()})
-        ):
-            return rule.id, letter["reason"]
-    return None
+    # A cap on spend may be written as a rule too.
+    rule = next((each for each in session.policy.turn_rules if each.id == letter["rule"]), None)
+    if has_grant or not rule or not rule.when or _SPEND.isdisjoint(each.path for each in rule.when.references):
+        return None
+    return (rule.id, letter["reason"]) if judge.first_match([rule], {**judge.run, "repeats": Repeats()}) else None
 
 
 def _stored_request(letter: Letter, names: Iterable[str]) -> Json:
