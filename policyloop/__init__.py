@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING
 from loguru import logger
 
 if TYPE_CHECKING:
+    from policyloop.checks.fault import ToolError
     from policyloop.core.decision import Decision
-    from policyloop.core.fault import ToolError
-    from policyloop.dlq import AlreadyResumed, StoreError
     from policyloop.engine import Engine
     from policyloop.loop import events
     from policyloop.loop.functions import CallContext
     from policyloop.loop.outcome import Outcome, RunFailed
     from policyloop.loop.tools import Tool
     from policyloop.policy import PolicyError
+    from policyloop.store import AlreadyResumed, StoreError
 
 __all__ = [
     "AlreadyResumed",
@@ -41,7 +41,7 @@ _HOMES = {
     "RunFailed": "loop.outcome",
     "StoreError": "dlq",
     "Tool": "loop.tools",
-    "ToolError": "core.fault",
+    "ToolError": "checks.fault",
 }
 _MODULES = {"cel": "cel", "events": "loop.events", "testing": "testing"}
 

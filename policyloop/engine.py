@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
-from policyloop import dlq
 from policyloop.loop import start
 from policyloop.loop.events import Listener, Watch
 from policyloop.loop.guard import AsyncGuard, Guard
@@ -14,6 +13,7 @@ from policyloop.loop.runtime import AsyncRuntime, Clock, Runtime, SyncRuntime, S
 from policyloop.loop.session import Host, Session, Shared
 from policyloop.loop.start import Grant, Start, State
 from policyloop.policy import Policy, PolicyError, Watcher, load, loads
+from policyloop.store import Store, check_target
 
 Telemetry = Callable[[Session], Watch]
 
@@ -32,7 +32,7 @@ class Engine:
         """`store` is a file, or a `sqlite:` or `postgresql:` URL. That, or else `POLICYLOOP_STORE`, is checked now."""
         if not isinstance(policy, Policy | None):
             raise TypeError("Engine takes a loaded Policy: use Engine.from_file(path) or Engine.from_toml(text)")
-        self.store = dlq.Store(store)
+        self.store = Store(store)
         self.shared = Shared(self.store, clock or SystemClock(), telemetry=telemetry)
         self._policy = policy or load("builtin:default")
         self._watcher: Watcher | None = None
@@ -199,7 +199,7 @@ class Engine:
         """A target that can never work is a mistake of set-up, and is better met now than at the first trip."""
         for name, url in policy.targets.items():
             try:
-                dlq.check_target(url)
+                check_target(url)
             except ValueError as error:
                 raise PolicyError(f"dlq.{name}.url: {error}") from None
         for url in policy.targets.values() if self.store.explicit else ():

@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import httpx2
 
-from policyloop.core.schema import strict_problems
+from policyloop.checks.schema import strict_problems
 
 if TYPE_CHECKING:
     import anthropic

@@ -7,9 +7,9 @@ from uuid import UUID
 
 import click
 
+from policyloop.checks.fault import ToolError
 from policyloop.cli.common import echo, echo_json, output_format
 from policyloop.cli.live import MODEL, View, claude, setup_mistakes
-from policyloop.core.fault import ToolError
 from policyloop.engine import Engine
 from policyloop.testing import ScriptedModel, Step, call
 

@@ -9,11 +9,11 @@ from policyloop.cli.common import Problem, echo, echo_json, output_format
 from policyloop.cli.dlq_options import letters, marks, moment, private_file, table, when, with_filters, with_store
 from policyloop.cli.dlq_redrive import redrive
 from policyloop.cli.dlq_report import report
-from policyloop.dlq import Letter, Store, StoreError, triage
-from policyloop.dlq.courier import deliver
-from policyloop.dlq.letter import encode
-from policyloop.dlq.triage import Filter
-from policyloop.dlq.urls import HIDDEN, redact
+from policyloop.store import Letter, Store, StoreError, triage
+from policyloop.store.delivery import deliver
+from policyloop.store.letter import encode
+from policyloop.store.triage import Filter
+from policyloop.store.urls import HIDDEN, redact
 from policyloop.tooling.timeline import clip, facts, timeline
 
 _COLOURS = {"call": "cyan", "error": "red", "decision": "yellow", "deciding": "magenta"}

@@ -12,8 +12,8 @@ from typing import IO, Any
 import click
 
 from policyloop.cli.common import Problem, counted, echo, printable
-from policyloop.dlq import NoSuchLetter, Store, StoreError
-from policyloop.dlq.triage import STATES, Filter, Listing, full_id
+from policyloop.store import NoSuchLetter, Store, StoreError
+from policyloop.store.triage import STATES, Filter, Listing, full_id
 
 Command = Callable[..., None]
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}

@@ -10,7 +10,7 @@ import click
 
 from policyloop.cli.common import Problem, echo, echo_json, load_module, output_format
 from policyloop.cli.dlq_options import letters, table, with_filters
-from policyloop.dlq import Letter, Store, triage
+from policyloop.store import Letter, Store, triage
 
 
 @click.command()

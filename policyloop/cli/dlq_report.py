@@ -13,8 +13,8 @@ import click
 
 from policyloop.cli.common import Problem, echo, echo_json, output_format, printable
 from policyloop.cli.dlq_options import letters, marks, private_file, when, with_filters
-from policyloop.dlq import Letter, Store, triage
-from policyloop.dlq.triage import Listing
+from policyloop.store import Letter, Store, triage
+from policyloop.store.triage import Listing
 from policyloop.tooling.timeline import Entry, clip, facts, timeline
 
 PAGE_CHARS = 30_000_000  # shared among the conversations, so that a browser can open the page

@@ -10,9 +10,9 @@ import click
 from policyloop.cli.common import Problem, counted, echo
 from policyloop.core.call import capped
 from policyloop.core.decision import Decision
-from policyloop.dlq import StoreError
 from policyloop.loop import events
 from policyloop.loop.outcome import Outcome
+from policyloop.store import StoreError
 
 MODEL = "claude-sonnet-5-6"
 _COLOURS = {"retry": "cyan", "trip": "red", "summarize": "magenta", "truncate": "magenta", "completed": "green"}

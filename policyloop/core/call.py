@@ -5,8 +5,8 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from policyloop.checks.schema import InputSchema
 from policyloop.core.decision import Decision
-from policyloop.core.schema import InputSchema
 from policyloop.policy import ToolPolicy
 from policyloop.policy.variables import CallFacts, Effect, ErrorFacts, PastCall, ToolFacts
 

@@ -18,17 +18,17 @@ from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
+from policyloop.checks.fault import Fault
+from policyloop.checks.fingerprint import digest, value_at
+from policyloop.checks.violation import as_text
 from policyloop.core.breaker import Breakers
 from policyloop.core.budget import Meter
 from policyloop.core.call import Call, Content, Json, Scrub, Signature, Turn, capped_content, text_of
 from policyloop.core.conversation import of_type
 from policyloop.core.decision import FailedCall, PendingCall
-from policyloop.core.fault import Fault
-from policyloop.core.fingerprint import digest, value_at
 from policyloop.core.gate import Gate
 from policyloop.core.judge import Judge
 from policyloop.core.memory import Loops, Memory, keep_last
-from policyloop.core.violation import as_text
 from policyloop.policy import Policy, RetryClass
 from policyloop.policy.variables import CallFacts, ErrorFacts, Repeats, ResultFacts, ToolFacts
 

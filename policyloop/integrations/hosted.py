@@ -11,7 +11,6 @@ from typing import Any
 from policyloop.core.call import MAY_HAVE_LANDED, Call, Json, Signature, Turn, text_of
 from policyloop.core.conversation import of_type
 from policyloop.core.decision import PendingCall
-from policyloop.dlq import Letter
 from policyloop.integrations import wire
 from policyloop.integrations.seat import ABSENT, ADMITTED, ARRIVED, LEFT, Seat
 from policyloop.loop.attempts import is_control_flow
@@ -24,6 +23,7 @@ from policyloop.loop.session import Host, Session, Shared
 from policyloop.loop.tools import Tool
 from policyloop.policy import Policy
 from policyloop.policy.variables import ErrorFacts
+from policyloop.store import Letter
 
 # Given the policy's question, if any, and whether the call is behind one that waits: a person's answer, if there is
 # one. It raises the framework's own exception to wait.

@@ -5,11 +5,10 @@ from collections import deque
 from collections.abc import Coroutine, Mapping, Sequence
 from typing import Annotated, Any, NotRequired, Self
 
+from policyloop.checks.fault import ToolError
 from policyloop.core.call import Json, interrupted, sendable, text_of, with_note
 from policyloop.core.conversation import blocks_of
 from policyloop.core.decision import PendingCall
-from policyloop.core.fault import ToolError
-from policyloop.dlq import Letter
 from policyloop.engine import Engine
 from policyloop.integrations import wire
 from policyloop.integrations.adapter import Adapter, ContextMaker
@@ -22,6 +21,7 @@ from policyloop.loop.prices import provider_of
 from policyloop.loop.runtime import AsyncRuntime, Runtime, SyncRuntime, drive
 from policyloop.loop.session import Host
 from policyloop.loop.tools import Tool
+from policyloop.store import Letter
 
 try:
     from langchain.agents.middleware import AgentMiddleware, AgentState, ModelRequest, ModelResponse, ToolCallRequest

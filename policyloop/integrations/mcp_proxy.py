@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from policyloop.checks.classify import classify
+from policyloop.checks.fault import ToolError
 from policyloop.core.call import Call, Content, Json, text_of
-from policyloop.core.classify import classify
 from policyloop.core.conversation import blocks_of
 from policyloop.core.decision import PendingCall
-from policyloop.core.fault import ToolError
 from policyloop.engine import Engine
 from policyloop.integrations.mcp_run import NotACall, Stopped
 from policyloop.integrations.mcp_runs import Runs

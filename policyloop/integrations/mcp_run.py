@@ -5,14 +5,14 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
-from policyloop import dlq
+from policyloop.checks.fingerprint import digest
 from policyloop.core.call import Call, Json, Turn
 from policyloop.core.decision import Decision, PendingCall
-from policyloop.core.fingerprint import digest
 from policyloop.loop.session import Session
 from policyloop.loop.tools import Tool
 from policyloop.policy import Rule
 from policyloop.policy.variables import Effect, PastCall, Repeats
+from policyloop.store import new_id
 
 CALLS_IN_A_LETTER = 50
 Answers = Mapping[str, tuple[str, bool]]
@@ -167,7 +167,7 @@ class Run:
         record = self._session.record
         record.turn = Turn([call for _, call in self._open.values()])
         letter = record.letter(replace(ending, dlq=ending.dlq or "default"))
-        letter["id"] = letter["first_id"] = dlq.new_id()  # a run that outlives a loop may have several
+        letter["id"] = letter["first_id"] = new_id()  # a run that outlives a loop may have several
         if self._open:  # before their results
             letter["messages"].insert(-1, {"role": "assistant", "content": [use for use, _ in self._open.values()]})
         is_kept, _ = await self._session.runtime.blocking(lambda: record.keeper.keep(letter))

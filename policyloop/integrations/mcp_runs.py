@@ -13,9 +13,9 @@ from contextlib import AsyncExitStack
 from dataclasses import replace
 from typing import Any
 
+from policyloop.checks.scrub import Scrubber, secret_values
 from policyloop.core.call import Call, Json
 from policyloop.core.decision import PendingCall
-from policyloop.core.scrub import Scrubber, secret_values
 from policyloop.engine import Engine
 from policyloop.integrations.mcp_run import Answers, Run, reads
 from policyloop.loop.events import Listener

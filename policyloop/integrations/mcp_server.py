@@ -17,10 +17,10 @@ from urllib.parse import urlsplit
 import httpx2
 from pydantic import ValidationError
 
+from policyloop.checks.classify import classify
+from policyloop.checks.fault import ToolError
+from policyloop.checks.scrub import secret_values
 from policyloop.core.call import Json, text_of
-from policyloop.core.classify import classify
-from policyloop.core.fault import ToolError
-from policyloop.core.scrub import secret_values
 from policyloop.policy.variables import Effect
 
 try:

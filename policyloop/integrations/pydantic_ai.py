@@ -10,9 +10,9 @@ from typing import Any, Self
 from pydantic import ValidationError
 from pydantic_core import to_json
 
+from policyloop.checks.fault import ToolError
 from policyloop.core.call import Json, text_of
 from policyloop.core.decision import PendingCall
-from policyloop.core.fault import ToolError
 from policyloop.engine import Engine
 from policyloop.integrations import wire
 from policyloop.integrations.adapter import Adapter, ContextMaker

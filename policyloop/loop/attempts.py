@@ -7,9 +7,9 @@ from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from typing import Any
 
+from policyloop.checks.classify import classify
+from policyloop.checks.fault import ToolError
 from policyloop.core.call import Call, Turn
-from policyloop.core.classify import classify
-from policyloop.core.fault import ToolError
 from policyloop.core.referee import Referee
 from policyloop.loop.events import AttemptEnded, AttemptStarted, Herald
 from policyloop.loop.functions import CallContext

@@ -12,9 +12,9 @@ from typing import Any, Protocol
 
 from loguru import logger
 
+from policyloop.checks.scrub import Scrubber
 from policyloop.core.call import Call
 from policyloop.core.decision import Decision
-from policyloop.core.scrub import Scrubber
 from policyloop.loop.outcome import Outcome
 from policyloop.loop.runtime import Runtime
 

@@ -6,8 +6,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
+from policyloop.checks.classify import classify
 from policyloop.core.call import Json, with_note
-from policyloop.core.classify import classify
 from policyloop.core.conversation import of_type
 from policyloop.loop.outcome import Outcome
 from policyloop.loop.plain import as_sent, checked_reply, copied, plain

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from contextlib import suppress
 
-from policyloop.dlq import Hold, LeaseLost, Letter, Store, StoreError, deliver_now
-from policyloop.dlq.triage import Filter, find, resolve
 from policyloop.policy import Policy
+from policyloop.store import Hold, LeaseLost, Letter, Store, StoreError, deliver_now
+from policyloop.store.triage import Filter, find, resolve
 
 
 class Keeper:

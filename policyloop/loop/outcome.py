@@ -6,7 +6,7 @@ from typing import Any
 
 from policyloop.core.budget import Meter
 from policyloop.core.decision import Decision, FailedCall, PendingCall, Status
-from policyloop.dlq import Letter
+from policyloop.store import Letter
 
 
 @dataclass(frozen=True)

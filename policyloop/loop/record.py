@@ -11,11 +11,11 @@ from policyloop.core.call import Call, Json, Scrub, Turn, capped, text_of
 from policyloop.core.conversation import Conversation, blocks_of
 from policyloop.core.decision import ENDINGS, Decision, PendingCall
 from policyloop.core.referee import Referee
-from policyloop.dlq import PROCESS_DIED, VERSION, LeaseLost, Letter, Store, StoreError, new_id
 from policyloop.loop.events import Finished, Herald
 from policyloop.loop.keeper import Keeper
 from policyloop.loop.outcome import Outcome, Usage
 from policyloop.loop.runtime import Runtime, SyncRuntime
+from policyloop.store import PROCESS_DIED, VERSION, LeaseLost, Letter, Store, StoreError, new_id
 
 # Settings of the client and the connection, which can hold credentials.
 _NOT_STORED = {"system", "timeout", "extra_headers", "extra_query", "extra_body", "workspace_id", "user_profile_id"}

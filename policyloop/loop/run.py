@@ -6,7 +6,7 @@ from typing import Any
 import anthropic
 import httpx2
 
-from policyloop.core.classify import classify
+from policyloop.checks.classify import classify
 from policyloop.loop.model import Model
 from policyloop.loop.outcome import Outcome
 from policyloop.loop.start import Start

@@ -16,7 +16,7 @@ from contextvars import Context
 from queue import Empty, SimpleQueue
 from typing import Any, Protocol, TypeVar
 
-from policyloop.core.fault import ToolError
+from policyloop.checks.fault import ToolError
 from policyloop.loop.workers import WORKERS, Ended, caught
 
 T = TypeVar("T")

@@ -8,17 +8,16 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
+from policyloop.checks.fault import Fault
+from policyloop.checks.scrub import Scrubber, secret_values
 from policyloop.core.breaker import Breakers
 from policyloop.core.budget import Meter
 from policyloop.core.call import Json, Turn, error_result, text_of
 from policyloop.core.conversation import Conversation, of_type
 from policyloop.core.decision import Action
-from policyloop.core.fault import Fault
 from policyloop.core.memory import Memory
 from policyloop.core.referee import Referee
-from policyloop.core.scrub import Scrubber, secret_values
 from policyloop.core.usage import Charge
-from policyloop.dlq import Letter, Store
 from policyloop.loop.attempts import PARENT, Executor
 from policyloop.loop.events import Herald, Listener, Replied, StreamReset, Watch
 from policyloop.loop.plain import plain
@@ -28,6 +27,7 @@ from policyloop.loop.runtime import Clock, Runtime
 from policyloop.loop.tools import Toolbox
 from policyloop.loop.workers import Slots
 from policyloop.policy import Policy, PolicyError
+from policyloop.store import Letter, Store
 
 _GOES_ON = ("tool_use", "pause_turn", "compaction")
 _ENDS: dict[str, tuple[Action, str]] = {

@@ -11,13 +11,13 @@ from policyloop.core.budget import UNITS, Spent
 from policyloop.core.call import Json
 from policyloop.core.conversation import has_thinking
 from policyloop.core.decision import PendingCall
-from policyloop.dlq import Letter
 from policyloop.loop.plain import plain_messages, plain_request
 from policyloop.loop.runtime import Runtime
 from policyloop.loop.session import Host, Session, Shared
 from policyloop.policy import Policy
 from policyloop.policy.shape import parse_duration
 from policyloop.policy.variables import Repeats
+from policyloop.store import Letter
 
 State = Mapping[str, Any]
 Grant = Mapping[str, float | str | timedelta]

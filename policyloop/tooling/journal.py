@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import fields
 
 from policyloop import dlq
+from policyloop.checks.fault import Fault
 from policyloop.core.call import Json
 from policyloop.core.conversation import blocks_of, of_type
 from policyloop.core.decision import ENDINGS
-from policyloop.core.fault import Fault
 from policyloop.core.usage import Charge
 from policyloop.policy.variables import ErrorFacts, PastCall
 from policyloop.tooling.recording import NEVER_TOLD, Attempt, Break, RecordedCall, Recording, Request, was_cut

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache
 
-from policyloop.core.scrub import find_credential
+from policyloop.checks.scrub import find_credential
 from policyloop.policy import Finding, Policy, PolicyError, RetryClass, positions
 from policyloop.policy.draft import Draft
 from policyloop.policy.findings import in_order

@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass, field
 
 from policyloop import dlq
+from policyloop.checks.fault import Fault
 from policyloop.core.call import Content, Json, Signature, text_of
-from policyloop.core.fault import Fault
 from policyloop.core.usage import Charge
 from policyloop.policy.variables import ErrorFacts, PastCall
 

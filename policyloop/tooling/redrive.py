@@ -9,12 +9,12 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple
 
-from policyloop.core.scrub import Scrubber, secret_values
-from policyloop.dlq import AlreadyResumed, LeaseLost, Letter, NoSuchLetter, Store, StoreError
-from policyloop.dlq.errors import WrongStore
-from policyloop.dlq.hold import redriven_from
-from policyloop.dlq.letter import DEMO_POLICY
-from policyloop.dlq.triage import Filter, Listing, find
+from policyloop.checks.scrub import Scrubber, secret_values
+from policyloop.store import AlreadyResumed, LeaseLost, Letter, NoSuchLetter, Store, StoreError
+from policyloop.store.errors import WrongStore
+from policyloop.store.hold import redriven_from
+from policyloop.store.letter import DEMO_POLICY
+from policyloop.store.triage import Filter, Listing, find
 
 FAILURES = ("tripped", "summarized", "truncated", "over_budget", "error")
 _CONTRACT = "the function must return the outcome of engine.resume(client, letter, tools=...)"

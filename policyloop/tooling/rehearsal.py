@@ -9,11 +9,10 @@ from functools import cache
 from operator import attrgetter
 from typing import Any, TypeVar, cast
 
+from policyloop.checks.scrub import Scrubber
 from policyloop.core.breaker import Breakers
 from policyloop.core.call import Call, Json, Signature
 from policyloop.core.judge import Trace
-from policyloop.core.scrub import Scrubber
-from policyloop.dlq import Store
 from policyloop.loop import start
 from policyloop.loop.runtime import Step, SyncRuntime
 from policyloop.loop.session import Host, Session, Shared
@@ -21,6 +20,7 @@ from policyloop.loop.tools import Tool
 from policyloop.loop.workers import Ended
 from policyloop.policy import Policy
 from policyloop.policy.variables import PastCall
+from policyloop.store import Store
 from policyloop.testing import VirtualClock
 
 T = TypeVar("T")

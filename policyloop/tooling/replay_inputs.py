@@ -10,9 +10,9 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from policyloop.dlq import NoSuchLetter, Store, StoreError
-from policyloop.dlq.triage import full_id
 from policyloop.policy import load
+from policyloop.store import NoSuchLetter, Store, StoreError
+from policyloop.store.triage import full_id
 from policyloop.tooling.history import Hints, read
 from policyloop.tooling.json_values import Values
 from policyloop.tooling.replay import Replayed, Replayer

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from policyloop.dlq import Letter
+from policyloop.store import Letter
 
 
 class Entry(NamedTuple):

@@ -11,8 +11,8 @@ from contextlib import closing
 from functools import partial
 from pathlib import Path
 
-from policyloop.dlq import PROCESS_DIED, Store
-from policyloop.dlq.rows import Prepared
+from policyloop.store import PROCESS_DIED, Store
+from policyloop.store.rows import Prepared
 from tests.dlq.letters import make_letter
 from tests.support.postgres import Postgres
 

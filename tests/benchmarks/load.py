@@ -18,7 +18,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 from policyloop import Engine, Tool
-from policyloop.dlq import NoSuchLetter, Store
+from policyloop.store import NoSuchLetter, Store
 from policyloop.testing import request_problem
 from tests.benchmarks.common import (
     ANSWER,

@@ -5,7 +5,7 @@ import pytest
 from click.testing import CliRunner
 
 from policyloop.cli import main
-from policyloop.dlq import Store, triage
+from policyloop.store import Store, triage
 from tests.support.postgres import postgres
 from tests.support.rabbitmq import rabbitmq
 from tests.support.sqs import sqs

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 from textwrap import dedent
 
-from policyloop.dlq import VERSION, new_id, triage
+from policyloop.store import VERSION, new_id, triage
 
 ROOT = Path(__file__).parents[2]
 
@@ -59,7 +59,7 @@ def eventually(condition, seconds=120):
 
 def python(program, *arguments, **options):
     """Run a program in a process of its own, with `Store` and `make_letter` at hand, and return what it prints."""
-    opening = "import os, sys\nfrom policyloop.dlq import Store\nfrom tests.dlq.letters import make_letter\n"
+    opening = "import os, sys\nfrom policyloop.store import Store\nfrom tests.dlq.letters import make_letter\n"
     command = [sys.executable, "-c", opening + dedent(program), *arguments]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300, **options)
     assert done.returncode == 0, done.stderr

@@ -13,7 +13,7 @@ from contextlib import closing
 
 import pytest
 
-from policyloop.dlq import PROCESS_DIED, Store, check, triage
+from policyloop.store import PROCESS_DIED, Store, check, triage
 from tests.dlq import shop
 from tests.dlq.letters import eventually, lapse, states
 

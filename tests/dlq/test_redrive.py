@@ -5,7 +5,7 @@ import time
 import pytest
 
 from policyloop import Engine
-from policyloop.dlq import PROCESS_DIED, triage
+from policyloop.store import PROCESS_DIED, triage
 from policyloop.testing import ScriptedModel, call
 from policyloop.tooling.redrive import Redrive
 from tests.dlq import shop

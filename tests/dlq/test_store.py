@@ -8,7 +8,17 @@ from pathlib import Path
 
 import pytest
 
-from policyloop.dlq import PROCESS_DIED, AlreadyResumed, LeaseLost, Store, StoreError, check, database, drivers, triage
+from policyloop.store import (
+    PROCESS_DIED,
+    AlreadyResumed,
+    LeaseLost,
+    Store,
+    StoreError,
+    check,
+    database,
+    drivers,
+    triage,
+)
 from tests.dlq.letters import awkward_letter, eventually, lapse, make_letter, python, states
 from tests.support.postgres import free_port
 

@@ -6,8 +6,8 @@ import ssl
 
 import pytest
 
-from policyloop.dlq import PROCESS_DIED, StoreError, check, check_target, courier, deliver_now, targets, triage, urls
-from policyloop.dlq.targets.rabbitmq import Target as RabbitMQTarget
+from policyloop.store import PROCESS_DIED, StoreError, check, check_target, deliver_now, targets, triage, urls
+from policyloop.store.targets.rabbitmq import Target as RabbitMQTarget
 from tests.dlq.letters import awkward_letter, eventually, lapse, make_letter, python
 from tests.support.postgres import free_port
 
@@ -16,7 +16,7 @@ from tests.support.postgres import free_port
 def patience(monkeypatch):
     """What is tested is what arrives, and a busy machine is slow."""
     monkeypatch.setattr(targets, "LAST_RESORT", 120)
-    monkeypatch.setattr(courier, "MAX_BACKOFF", 1)
+    monkeypatch.setattr(delivery, "MAX_BACKOFF", 1)
 
 
 def delivered(store):
@@ -66,15 +66,15 @@ def test_a_target_that_is_down_gets_its_letters_later(local, target, dlq):
 
 def test_a_run_that_ends_while_its_lapsed_checkpoint_is_sent_still_arrives(local, target, monkeypatch):
     saved, hold = make_letter(rule=PROCESS_DIED), local.hold(600)
-    final, load = make_letter(id=saved["id"], created_at=saved["created_at"] + 1), courier.load
+    final, load = make_letter(id=saved["id"], created_at=saved["created_at"] + 1), delivery.load
 
     def finish_meanwhile(*arguments):
-        monkeypatch.setattr(courier, "load", load)
+        monkeypatch.setattr(delivery, "load", load)
         read = load(*arguments)
         hold.finish(final, target.url)
         return read
 
-    monkeypatch.setattr(courier, "load", finish_meanwhile)
+    monkeypatch.setattr(delivery, "load", finish_meanwhile)
     hold.checkpoint(saved, target.url)
     lapse(local)
     eventually(lambda: target.arrived() == {final["id"]: final})
@@ -100,8 +100,8 @@ def test_the_last_resort_never_refers_to_a_store_that_lacks_the_letter(make_targ
 def test_a_process_delivers_before_it_exits(target, start):
     program = f"""
         import multiprocessing
-        from policyloop.dlq import courier
-        courier.AT_EXIT = 120
+        from policyloop.store import delivery
+        delivery.AT_EXIT = 120
         put = lambda: Store().put(make_letter(), sys.argv[1])
         {start}"""
     python(program, target.url)
@@ -110,11 +110,11 @@ def test_a_process_delivers_before_it_exits(target, start):
 
 def test_a_hung_target_is_waited_for_once_and_takes_no_time_from_another(local, make_target, monkeypatch):
     other, letter, waits = make_target("sqlite"), make_letter(), []
-    join = courier.Courier.join
-    monkeypatch.setattr(courier.Courier, "join", lambda *arguments: waits.append(join(*arguments)))
-    monkeypatch.setattr(courier, "AT_EXIT", 0)
-    monkeypatch.setattr(courier, "POLL", 4000)
-    monkeypatch.setattr(courier, "MAX_BACKOFF", 4000)
+    join = delivery.Courier.join
+    monkeypatch.setattr(delivery.Courier, "join", lambda *arguments: waits.append(join(*arguments)))
+    monkeypatch.setattr(delivery, "AT_EXIT", 0)
+    monkeypatch.setattr(delivery, "POLL", 4000)
+    monkeypatch.setattr(delivery, "MAX_BACKOFF", 4000)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         local.put(make_letter(), f"amqp://127.0.0.1:{silent.getsockname()[1]}/")
         other.stop()

@@ -10,8 +10,8 @@ from click.testing import CliRunner
 
 from policyloop import AlreadyResumed, Engine
 from policyloop.cli import main
-from policyloop.dlq import PROCESS_DIED, VERSION
-from policyloop.dlq.database import FORMAT
+from policyloop.store import PROCESS_DIED, VERSION
+from policyloop.store.database import FORMAT
 from policyloop.testing import VirtualClock, call
 from tests.formats.samples import Till
 from tests.support.runs import Driver, results

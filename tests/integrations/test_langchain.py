@@ -14,9 +14,9 @@ from langgraph.types import Command, interrupt
 from pydantic import BaseModel
 
 from policyloop.core.call import text_of
-from policyloop.dlq import triage
 from policyloop.integrations import seat
 from policyloop.integrations.langchain import PolicyMiddleware
+from policyloop.store import triage
 from policyloop.testing import ScriptedModel, api_error, call, cut, thinking
 from tests.support.runs import READS, TASK, Shop, assert_sendable, decided, engine_for, results, rule, said
 from tests.support.surfaces import langchain_agent, letters

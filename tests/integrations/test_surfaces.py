@@ -12,8 +12,8 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 
 from policyloop import ToolError
 from policyloop.core.call import MAY_HAVE_LANDED, text_of
-from policyloop.dlq import triage
 from policyloop.integrations.otel import OpenTelemetry
+from policyloop.store import triage
 from policyloop.testing import ScriptedModel, call, reply
 from tests.support import surfaces
 from tests.support.proxy import through_proxy

@@ -14,7 +14,7 @@ from pydantic import BaseModel
 
 from policyloop import CallContext, Engine, Tool, ToolError, events
 from policyloop.core.call import MAY_HAVE_LANDED
-from policyloop.dlq.triage import Filter, find
+from policyloop.store.triage import Filter, find
 from policyloop.testing import ScriptedModel, api_error, call, cut, reply, stream_error, thinking
 from tests.support.runs import MODEL, READS, TASK, Driver, Shop, assert_sendable, decided, engine_for, results, said
 

@@ -4,7 +4,7 @@ import anthropic
 import pytest
 
 from policyloop import AlreadyResumed, Engine, Tool, ToolError
-from policyloop.dlq import triage
+from policyloop.store import triage
 from policyloop.testing import ScriptedModel, VirtualClock, api_error, call, thinking
 from tests.support.runs import Shop
 

@@ -7,8 +7,8 @@ import pytest
 from policyloop import PolicyError, Tool
 from policyloop.core import breaker
 from policyloop.core.call import MAX_BASE64_CHARS
-from policyloop.dlq import rows
 from policyloop.policy import Breaker
+from policyloop.store import rows
 from policyloop.testing import ScriptedModel, api_error, call, raw
 from tests.support.runs import MODEL, TASK, Driver, Shop, engine_for, said
 

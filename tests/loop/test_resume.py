@@ -8,8 +8,8 @@ import anthropic
 import pytest
 
 from policyloop import AlreadyResumed, Engine, PolicyError, StoreError, Tool
-from policyloop.dlq import Store
-from policyloop.dlq.triage import Filter, find
+from policyloop.store import Store
+from policyloop.store.triage import Filter, find
 from policyloop.testing import api_error, call, reply, thinking
 from tests.support.runs import TASK, Driver, Shop, decided, engine_for, rule, said
 

@@ -13,8 +13,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 from policyloop import Decision
+from policyloop.checks.classify import classify
 from policyloop.core.call import text_of
-from policyloop.core.classify import classify
 from policyloop.integrations.mcp_proxy import Proxy
 from policyloop.loop.tools import as_tool
 from tests.support import mcp_bare

@@ -9,7 +9,7 @@ import boto3
 from botocore.config import Config
 from botocore.exceptions import ClientError
 
-from policyloop.dlq.letter import Letter, encode, encode_within
+from policyloop.store.letter import Letter, encode, encode_within
 
 SAFE_LIMIT = 256 * 2**10  # for a sender that may not read the queue's own limit
 ATTRIBUTE_ROOM = 128  # the id attribute counts towards the limit

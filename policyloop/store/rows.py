@@ -4,10 +4,10 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from policyloop.dlq.database import Row, Transaction
-from policyloop.dlq.errors import StoreError
-from policyloop.dlq.letter import Letter, check, encode
-from policyloop.dlq.urls import redact
+from policyloop.store.database import Row, Transaction
+from policyloop.store.errors import StoreError
+from policyloop.store.letter import Letter, check, encode
+from policyloop.store.urls import redact
 
 MAX_BYTES = 256 * 2**20
 # A lease hides a letter, and nobody has to be alive for it to turn up again.

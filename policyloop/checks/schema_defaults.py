@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from policyloop.core.findings import resolve
+from policyloop.checks.schema_mismatches import resolve
 
 
 def filled(value: Any, node: Any, root: dict[str, Any]) -> Any:

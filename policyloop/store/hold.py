@@ -7,10 +7,10 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 
-from policyloop.dlq.database import Database, Transaction
-from policyloop.dlq.errors import AlreadyResumed, LeaseLost, StoreError, WrongStore
-from policyloop.dlq.letter import PROCESS_DIED, Letter
-from policyloop.dlq.rows import STATE, Prepared, erase, load
+from policyloop.store.database import Database, Transaction
+from policyloop.store.errors import AlreadyResumed, LeaseLost, StoreError, WrongStore
+from policyloop.store.letter import PROCESS_DIED, Letter
+from policyloop.store.rows import STATE, Prepared, erase, load
 
 _WAITING = "state IN ('open', 'paused')"
 _RENEW = (

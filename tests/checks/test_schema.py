@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import BaseModel, Field
 
-from policyloop.core.schema import MAX_VIOLATIONS, InputSchema, strict_problems
+from policyloop.checks.schema import MAX_VIOLATIONS, InputSchema, strict_problems
 
 
 class Closed(BaseModel, extra="forbid"):

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from policyloop.dlq.drivers import WAIT, Driver, SQLite, driver_for
-from policyloop.dlq.errors import AlreadyResumed, StoreError
-from policyloop.dlq.urls import describe, redact
+from policyloop.store.drivers import WAIT, Driver, SQLite, driver_for
+from policyloop.store.errors import AlreadyResumed, StoreError
+from policyloop.store.urls import describe, redact
 
 T = TypeVar("T")
 Row = tuple[Any, ...]

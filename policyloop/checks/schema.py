@@ -13,8 +13,8 @@ from typing import Any
 import jsonschema_rs
 
 from policyloop.cel.spelling import nearest
-from policyloop.core.findings import Explainer, Finding, Path, resolve
-from policyloop.core.violation import Violation, as_text, field_path
+from policyloop.checks.schema_mismatches import Explainer, Finding, Path, resolve
+from policyloop.checks.violation import Violation, as_text, field_path
 
 MAX_VIOLATIONS = 50
 MAX_DEPTH = 100

@@ -38,7 +38,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from policyloop.core.classify import Fault, ToolError, classify
+from policyloop.checks.classify import Fault, ToolError, classify
 from policyloop.testing import ScriptedModel, api_error, stream_error
 from tests.support.postgres import free_port, postgres  # noqa: F401
 

@@ -5,12 +5,12 @@ import re
 import threading
 from pathlib import Path
 
-from policyloop.dlq.courier import Courier, last_round
-from policyloop.dlq.database import Database
-from policyloop.dlq.errors import NoSuchLetter, StoreError
-from policyloop.dlq.hold import Heart, Hold
-from policyloop.dlq.letter import Letter
-from policyloop.dlq.rows import Prepared, load
+from policyloop.store.database import Database
+from policyloop.store.delivery import Courier, last_round
+from policyloop.store.errors import NoSuchLetter, StoreError
+from policyloop.store.hold import Heart, Hold
+from policyloop.store.letter import Letter
+from policyloop.store.rows import Prepared, load
 
 _FILE = re.compile(r"[^:@=]+\.(db|sqlite3?)", re.IGNORECASE)
 

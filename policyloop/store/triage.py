@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from policyloop.dlq.database import Row, Transaction
-from policyloop.dlq.errors import NoSuchLetter
-from policyloop.dlq.letter import Letter
-from policyloop.dlq.rows import STATE, context_line, context_of, erase, escape, unescape
-from policyloop.dlq.store import Store
+from policyloop.store.database import Row, Transaction
+from policyloop.store.errors import NoSuchLetter
+from policyloop.store.letter import Letter
+from policyloop.store.rows import STATE, context_line, context_of, erase, escape, unescape
+from policyloop.store.store import Store
 
 STATES = ("open", "paused", "running", "resumed", "resolved")
 GROUPS = ("rule", "tool", "policy", "state", "reason")

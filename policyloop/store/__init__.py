@@ -1,10 +1,10 @@
 """Dead letters: their format, the store that keeps them, and delivery to their targets."""
 
-from policyloop.dlq.errors import AlreadyResumed, LeaseLost, NoSuchLetter, StoreError
-from policyloop.dlq.hold import Hold
-from policyloop.dlq.letter import PROCESS_DIED, VERSION, Letter, check, new_id
-from policyloop.dlq.store import Store
-from policyloop.dlq.targets import check_target, deliver_now
+from policyloop.store.errors import AlreadyResumed, LeaseLost, NoSuchLetter, StoreError
+from policyloop.store.hold import Hold
+from policyloop.store.letter import PROCESS_DIED, VERSION, Letter, check, new_id
+from policyloop.store.store import Store
+from policyloop.store.targets import check_target, deliver_now
 
 __all__ = [
     "PROCESS_DIED",

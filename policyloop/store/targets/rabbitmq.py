@@ -8,7 +8,7 @@ from urllib.parse import parse_qsl, urlencode, urlsplit
 
 import pika
 
-from policyloop.dlq.letter import Letter, encode, encode_within
+from policyloop.store.letter import Letter, encode, encode_within
 
 DEFAULT_QUEUE = "policyloop.dead-letters"
 LIMIT = 16 * 2**20

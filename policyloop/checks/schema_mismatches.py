@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 import jsonschema_rs
 
-from policyloop.core.violation import as_json, as_text
+from policyloop.checks.violation import as_json, as_text
 
 Path = tuple[str | int, ...]
 

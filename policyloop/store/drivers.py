@@ -5,7 +5,7 @@ import sqlite3
 import threading
 from typing import Any, Protocol
 
-from policyloop.dlq.urls import describe, kind_of, sqlite_file
+from policyloop.store.urls import describe, kind_of, sqlite_file
 
 WAIT = 20  # seconds that a statement may take, locks included
 _creating = threading.Lock()

@@ -9,8 +9,8 @@ from email.utils import parsedate_to_datetime
 from traceback import walk_tb
 from typing import Any
 
-from policyloop.core.fault import Fault, ToolError
-from policyloop.core.violation import field_path
+from policyloop.checks.fault import Fault, ToolError
+from policyloop.checks.violation import field_path
 
 _MAX_BODY_CHARS = 1000
 _MAX_RETRY_AFTER = 365 * 86400.0

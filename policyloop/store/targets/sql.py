@@ -1,8 +1,8 @@
 """SQLite and PostgreSQL. The target gets a store's tables, so every `dlq` command works on it."""
 
-from policyloop.dlq.database import Database, Transaction
-from policyloop.dlq.letter import PROCESS_DIED, Letter
-from policyloop.dlq.rows import Prepared
+from policyloop.store.database import Database, Transaction
+from policyloop.store.letter import PROCESS_DIED, Letter
+from policyloop.store.rows import Prepared
 
 
 class Target:

@@ -7,9 +7,9 @@ from contextlib import contextmanager, suppress
 from importlib import import_module
 from typing import Protocol
 
-from policyloop.dlq.errors import StoreError
-from policyloop.dlq.letter import Letter
-from policyloop.dlq.urls import describe, expand, kind_of, redact
+from policyloop.store.errors import StoreError
+from policyloop.store.letter import Letter
+from policyloop.store.urls import describe, expand, kind_of, redact
 
 LAST_RESORT = 10.0  # seconds
 _MODULES = {"sqlite": "sql", "postgres": "sql", "rabbitmq": "rabbitmq", "sqs": "sqs"}

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from traceback import walk_tb
 
-from policyloop.core.fault import Fault, ToolError
-from policyloop.core.library_errors import LOST, attribute, is_wrapper, package_of, read, text_of
+from policyloop.checks.fault import Fault, ToolError
+from policyloop.checks.library_errors import LOST, attribute, is_wrapper, package_of, read, text_of
 
 __all__ = ["Fault", "ToolError", "classify"]
 

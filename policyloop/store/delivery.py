@@ -12,11 +12,11 @@ from functools import cache
 
 from loguru import logger
 
-from policyloop.dlq.database import Database
-from policyloop.dlq.errors import StoreError
-from policyloop.dlq.rows import escape, load
-from policyloop.dlq.targets import connect
-from policyloop.dlq.urls import redact
+from policyloop.store.database import Database
+from policyloop.store.errors import StoreError
+from policyloop.store.rows import escape, load
+from policyloop.store.targets import connect
+from policyloop.store.urls import redact
 
 RESERVED = 60.0  # seconds for which other processes leave a letter to the one that is sending it
 POLL = 1.0

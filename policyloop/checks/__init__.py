@@ -1,0 +1,1 @@
+"""Pure helpers that establish facts for the core: schemas, error classification, scrubbing, fingerprints."""
