@@ -9,7 +9,7 @@ import tomli_w
 
 from policyloop.cli.common import Problem, echo
 from policyloop.cli.lint import mcp_option, read_tools, tools_option
-from policyloop.tooling.lint_files import is_test_file
+from policyloop.tooling.lint.files import is_test_file
 
 _POLICY = """\
 # This rests on builtin:default, which retries reads, stops loops and caps results. Set here only what differs.

@@ -10,10 +10,10 @@ from pathlib import Path
 import click
 
 from policyloop.cli.common import Problem, counted, echo, load_tools, output_format
-from policyloop.tooling.lint import SILENCEABLE, lint
-from policyloop.tooling.lint_files import find_policies
-from policyloop.tooling.lint_output import FORMATS
-from policyloop.tooling.lint_tools import Schemas, schemas_of
+from policyloop.tooling.lint.files import find_policies
+from policyloop.tooling.lint.output import FORMATS
+from policyloop.tooling.lint.policies import SILENCEABLE, lint
+from policyloop.tooling.lint.tools import Schemas, schemas_of
 
 tools_option = click.option(
     "--tools",

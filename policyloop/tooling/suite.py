@@ -17,7 +17,7 @@ from policyloop.policy.loader import build
 from policyloop.policy.source import Place, Source
 from policyloop.tooling.case_file import CASE_FILE, case_findings, missing
 from policyloop.tooling.cases import Played, play
-from policyloop.tooling.lint_files import find_policies, is_test_file, toml_files
+from policyloop.tooling.lint.files import find_policies, is_test_file, toml_files
 from policyloop.tooling.rehearsal import signatures
 from policyloop.tooling.timeline import clip
 

@@ -16,7 +16,7 @@ from policyloop.cli import main
 from policyloop.policy import loads
 from policyloop.policy.layers import BUILTINS
 from policyloop.policy.variables import Repeats, RunFacts
-from policyloop.tooling.lint_rules import dead_rules
+from policyloop.tooling.lint.rules import dead_rules
 from tests.support.policies import EVERY_KEY, rule
 
 UNUSED = 'version = 1\nhints.spare = "é"\n'

@@ -11,7 +11,7 @@ from policyloop.policy.draft import Draft
 from policyloop.policy.expressions import Expression
 from policyloop.policy.layers import DEFAULT
 from policyloop.policy.source import Place, dotted
-from policyloop.tooling.lint_rules import comparison, conjuncts
+from policyloop.tooling.lint.rules import comparison, conjuncts
 
 Schema = dict[str, Any]
 Schemas = dict[str, Schema | None]  # by tool name. A tool that the API defines has none

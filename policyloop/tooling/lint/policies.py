@@ -13,8 +13,8 @@ from policyloop.policy.findings import in_order
 from policyloop.policy.layers import DEFAULT, Layers
 from policyloop.policy.loader import assemble
 from policyloop.policy.source import Place, Source
-from policyloop.tooling.lint_rules import dead_rules
-from policyloop.tooling.lint_tools import Schemas, tool_findings
+from policyloop.tooling.lint.rules import dead_rules
+from policyloop.tooling.lint.tools import Schemas, tool_findings
 
 # What only lint reports. An error that keeps a policy from loading cannot be silenced.
 SILENCEABLE = (
