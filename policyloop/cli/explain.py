@@ -9,9 +9,9 @@ from typing import Any, get_args
 import click
 import tomli_w
 
+from policyloop.checks.content import Json
 from policyloop.cli.common import Problem, echo, echo_json, output_format, parse_context
 from policyloop.cli.replay import ending, require_declared, require_inputs
-from policyloop.core.call import Json
 from policyloop.core.decision import Decision
 from policyloop.policy import Policy, PolicyError
 from policyloop.policy.model import Event

@@ -7,8 +7,8 @@ from typing import Any
 
 import click
 
+from policyloop.checks.content import capped
 from policyloop.cli.common import Problem, counted, echo
-from policyloop.core.call import capped
 from policyloop.core.decision import Decision
 from policyloop.loop import events
 from policyloop.loop.outcome import Outcome

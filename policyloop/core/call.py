@@ -3,21 +3,19 @@
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
+from policyloop.checks.content import Content, Json, error_result, with_note
 from policyloop.checks.schema import InputSchema
 from policyloop.core.decision import Decision
 from policyloop.policy import ToolPolicy
 from policyloop.policy.variables import CallFacts, Effect, ErrorFacts, PastCall, ToolFacts
 
-Json = dict[str, Any]
-Content = str | list[Json]
 Scrub = Callable[[str], str]
 
 MAY_HAVE_LANDED = "The outcome is unknown: the call may have taken effect."
 INTERRUPTED = "The call was interrupted before it gave a result."
 _NEVER_BEGAN = "The call was not run, because the run was interrupted first."
-MAX_BASE64_CHARS = {"image": 5 * 2**20, "document": 24 * 2**20}  # one larger would make the history unsendable
 
 
 class Signature(NamedTuple):
@@ -102,58 +100,3 @@ class Turn:
 
 def interrupted(effect: Effect) -> str:
     return f"Error (failed): {INTERRUPTED}" + (f"\n{MAY_HAVE_LANDED}" if effect == "write" else "")
-
-
-def error_result(call_id: str, text: str) -> Json:
-    return {"type": "tool_result", "tool_use_id": call_id, "content": text, "is_error": True}
-
-
-def with_note(content: Content, note: str) -> Content:
-    return f"{content}\n\n{note}" if isinstance(content, str) else [*content, {"type": "text", "text": note}]
-
-
-def text_of(content: Content, separator: str = "\n") -> str:
-    if isinstance(content, str):
-        return content
-    return separator.join(block["text"] for block in content if block["type"] == "text")
-
-
-def sendable(text: str) -> str:
-    """Text without lone surrogates, which no request can carry."""
-    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-
-
-def capped(text: str, limit: int, missing: int = 0) -> str:
-    """The head and tail of a text, in `limit` characters with the mark of the cut. `missing` were cut before."""
-    if len(text) > limit or missing:
-        mark, whole = "\n[... {} characters cut ...]\n", len(text) + missing
-        kept = min(len(text), max(0, limit - len(mark.format(whole))))
-        text = text[: kept - kept // 2] + mark.format(whole - kept) + text[len(text) - kept // 2 :]
-    return sendable(text)
-
-
-def capped_content(content: Content, limit: int) -> Content:
-    if isinstance(content, str):
-        return capped(content, limit)
-    blocks = [_sendable_block(block) for block in content]
-    texts = [_readable(block) for block in blocks]
-    if sum(map(len, texts)) <= limit:
-        return blocks
-    others = [block for block, text in zip(blocks, texts, strict=True) if not text]
-    return [{"type": "text", "text": capped("\n".join(filter(None, texts)), limit)}, *others]
-
-
-def _readable(block: Json) -> str:
-    """All the text in a block, a document's and a search result's too."""
-    source = block["source"] if isinstance(block.get("source"), dict) else {}
-    inner = source.get("data") if source.get("type") == "text" else source.get("content", block.get("content"))
-    if isinstance(inner, list):
-        return "\n".join(_readable(each) for each in inner if isinstance(each, dict))
-    return str(block.get("text") or inner or "")
-
-
-def _sendable_block(block: Json) -> Json:
-    source = (block.get("source") or {}) if block["type"] in MAX_BASE64_CHARS else {}
-    if source.get("type") == "base64" and len(source.get("data", "")) > MAX_BASE64_CHARS[block["type"]]:
-        return {"type": "text", "text": f"[This {block['type']} was left out: it is larger than the API accepts.]"}
-    return block

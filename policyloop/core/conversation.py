@@ -2,22 +2,12 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
-from typing import Any
 
-from policyloop.core.call import MAY_HAVE_LANDED, Json, error_result, interrupted, with_note
+from policyloop.checks.content import Json, blocks_of, error_result, of_type, with_note
+from policyloop.core.call import MAY_HAVE_LANDED, interrupted
 from policyloop.policy.variables import Effect
 
 _SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
-
-
-def blocks_of(content: Any) -> list[Json]:
-    if isinstance(content, str):
-        return [{"type": "text", "text": content}] if content.strip() else []
-    return content or []
-
-
-def of_type(kind: str, content: Any) -> list[Json]:
-    return [] if isinstance(content, str) else [block for block in content or () if block.get("type") == kind]
 
 
 def has_thinking(messages: list[Json]) -> bool:

@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 from policyloop.cel import CelError
 from policyloop.cel.spelling import nearest
+from policyloop.checks.content import Json
 from policyloop.checks.fingerprint import digest, identifying, without_nulls
 from policyloop.checks.schema_defaults import filled
 from policyloop.checks.violation import Violation, as_json
 from policyloop.core.breaker import Breakers
 from policyloop.core.budget import Meter, Spent
-from policyloop.core.call import Call, Json, Signature, Turn
+from policyloop.core.call import Call, Signature, Turn
 from policyloop.core.decision import Action, PendingCall
 from policyloop.core.judge import Judge, Match
 from policyloop.core.memory import Loops, Memory

@@ -6,7 +6,8 @@ from contextlib import suppress
 from typing import Any
 
 from policyloop.cel import CelError, Program
-from policyloop.core.call import Call, Scrub, capped, sendable
+from policyloop.checks.content import capped, sendable
+from policyloop.core.call import Call, Scrub
 from policyloop.core.decision import ENDINGS, Action, Decision
 from policyloop.policy import Policy, RetryClass, Rule, Template
 from policyloop.policy.variables import ErrorFacts, RunFacts

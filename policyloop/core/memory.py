@@ -6,8 +6,9 @@ from copy import copy
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from policyloop.checks.content import Json
 from policyloop.checks.fingerprint import digest
-from policyloop.core.call import Call, Json
+from policyloop.core.call import Call
 from policyloop.policy.variables import PastCall, Repeats
 
 

@@ -18,13 +18,13 @@ from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
+from policyloop.checks.content import Content, Json, capped_content, of_type, text_of
 from policyloop.checks.fault import Fault
 from policyloop.checks.fingerprint import digest, value_at
 from policyloop.checks.violation import as_text
 from policyloop.core.breaker import Breakers
 from policyloop.core.budget import Meter
-from policyloop.core.call import Call, Content, Json, Scrub, Signature, Turn, capped_content, text_of
-from policyloop.core.conversation import of_type
+from policyloop.core.call import Call, Scrub, Signature, Turn
 from policyloop.core.decision import FailedCall, PendingCall
 from policyloop.core.gate import Gate
 from policyloop.core.judge import Judge

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any, TypeVar
 
-from policyloop.core.call import Json
+from policyloop.checks.content import Json
 from policyloop.engine import Engine
 from policyloop.integrations.hosted import Hosted
 from policyloop.loop.events import Listener

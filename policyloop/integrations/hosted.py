@@ -8,8 +8,8 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from typing import Any
 
-from policyloop.core.call import MAY_HAVE_LANDED, Call, Json, Signature, Turn, text_of
-from policyloop.core.conversation import of_type
+from policyloop.checks.content import Json, of_type, text_of
+from policyloop.core.call import MAY_HAVE_LANDED, Call, Signature, Turn
 from policyloop.core.decision import PendingCall
 from policyloop.integrations import wire
 from policyloop.integrations.seat import ABSENT, ADMITTED, ARRIVED, LEFT, Seat

@@ -5,9 +5,9 @@ from collections import deque
 from collections.abc import Coroutine, Mapping, Sequence
 from typing import Annotated, Any, NotRequired, Self
 
+from policyloop.checks.content import Json, blocks_of, sendable, text_of, with_note
 from policyloop.checks.fault import ToolError
-from policyloop.core.call import Json, interrupted, sendable, text_of, with_note
-from policyloop.core.conversation import blocks_of
+from policyloop.core.call import interrupted
 from policyloop.core.decision import PendingCall
 from policyloop.engine import Engine
 from policyloop.integrations import wire

@@ -8,8 +8,8 @@ from concurrent.futures import Future
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
+from policyloop.checks.content import Content, Json, text_of
 from policyloop.checks.fault import ToolError
-from policyloop.core.call import Content, Json, text_of
 from policyloop.integrations.mcp_server import (
     START_SECONDS,
     Connection,

@@ -12,9 +12,9 @@ from functools import partial
 from typing import Any
 
 from policyloop.checks.classify import classify
+from policyloop.checks.content import Content, Json, blocks_of, text_of
 from policyloop.checks.fault import ToolError
-from policyloop.core.call import Call, Content, Json, text_of
-from policyloop.core.conversation import blocks_of
+from policyloop.core.call import Call
 from policyloop.core.decision import PendingCall
 from policyloop.engine import Engine
 from policyloop.integrations.mcp_run import NotACall, Stopped

@@ -5,8 +5,9 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
+from policyloop.checks.content import Json
 from policyloop.checks.fingerprint import digest
-from policyloop.core.call import Call, Json, Turn
+from policyloop.core.call import Call, Turn
 from policyloop.core.decision import Decision, PendingCall
 from policyloop.loop.session import Session
 from policyloop.loop.tools import Tool

@@ -13,8 +13,9 @@ from contextlib import AsyncExitStack
 from dataclasses import replace
 from typing import Any
 
+from policyloop.checks.content import Json
 from policyloop.checks.scrub import Scrubber, secret_values
-from policyloop.core.call import Call, Json
+from policyloop.core.call import Call
 from policyloop.core.decision import PendingCall
 from policyloop.engine import Engine
 from policyloop.integrations.mcp_run import Answers, Run, reads

@@ -18,9 +18,9 @@ import httpx2
 from pydantic import ValidationError
 
 from policyloop.checks.classify import classify
+from policyloop.checks.content import Json, text_of
 from policyloop.checks.fault import ToolError
 from policyloop.checks.scrub import secret_values
-from policyloop.core.call import Json, text_of
 from policyloop.policy.variables import Effect
 
 try:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from policyloop.core.call import Json
+from policyloop.checks.content import Json
 from policyloop.integrations.mcp_server import Address, Connection, transport
 
 # isort: split

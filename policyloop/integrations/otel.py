@@ -8,7 +8,8 @@ from functools import cached_property
 from importlib.metadata import version
 from typing import Any
 
-from policyloop.core.call import Call, capped, text_of
+from policyloop.checks.content import capped, text_of
+from policyloop.core.call import Call
 from policyloop.core.decision import Decision
 from policyloop.loop.events import AttemptEnded, Event, Finished, Watch
 from policyloop.loop.outcome import Outcome

@@ -10,8 +10,8 @@ from typing import Any, Self
 from pydantic import ValidationError
 from pydantic_core import to_json
 
+from policyloop.checks.content import Json, text_of
 from policyloop.checks.fault import ToolError
-from policyloop.core.call import Json, text_of
 from policyloop.core.decision import PendingCall
 from policyloop.engine import Engine
 from policyloop.integrations import wire

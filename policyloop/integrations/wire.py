@@ -3,8 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from policyloop.core.call import Json, sendable
-from policyloop.core.conversation import blocks_of, of_type
+from policyloop.checks.content import Json, blocks_of, of_type, sendable
 from policyloop.loop.plain import plain
 
 # Each provider has its own words. After any word but these, a framework runs the calls or takes the answer.

@@ -15,7 +15,7 @@ import docstring_parser
 import pydantic
 from pydantic.json_schema import GenerateJsonSchema
 
-from policyloop.core.call import Json
+from policyloop.checks.content import Json
 
 # They go into the schema, so the description need not repeat them.
 _PARAMETER_DOCS = re.compile(r"^(?:(?:Args|Arguments|Parameters):|:(?:param|type) .*)(?:\n+[ \t]+.*)*\n*", re.MULTILINE)

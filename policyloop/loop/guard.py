@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 from policyloop.checks.classify import classify
-from policyloop.core.call import Json, with_note
-from policyloop.core.conversation import of_type
+from policyloop.checks.content import Json, of_type, with_note
 from policyloop.loop.outcome import Outcome
 from policyloop.loop.plain import as_sent, checked_reply, copied, plain
 from policyloop.loop.requests import Requests

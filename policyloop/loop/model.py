@@ -9,7 +9,7 @@ from typing import Any
 import anthropic
 import httpx2
 
-from policyloop.core.call import Json
+from policyloop.checks.content import Json
 from policyloop.loop.events import StreamReset, TextDelta
 from policyloop.loop.plain import checked_reply
 from policyloop.loop.prices import provider_of

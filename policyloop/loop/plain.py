@@ -10,8 +10,8 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
+from policyloop.checks.content import Content, Json, sendable
 from policyloop.checks.schema import too_deep
-from policyloop.core.call import Content, Json, sendable
 
 NO_OUTPUT = "(no output)"
 

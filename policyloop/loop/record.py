@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
-from policyloop.core.call import Call, Json, Scrub, Turn, capped, text_of
-from policyloop.core.conversation import Conversation, blocks_of
+from policyloop.checks.content import Json, blocks_of, capped, text_of
+from policyloop.core.call import Call, Scrub, Turn
+from policyloop.core.conversation import Conversation
 from policyloop.core.decision import ENDINGS, Decision, PendingCall
 from policyloop.core.referee import Referee
 from policyloop.loop.events import Finished, Herald

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from policyloop.core.call import Json
-from policyloop.core.conversation import blocks_of, of_type
+from policyloop.checks.content import Json, blocks_of, of_type
 from policyloop.loop.session import Session
 
 _CACHE = {"type": "ephemeral"}

@@ -8,12 +8,13 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
+from policyloop.checks.content import Json, error_result, of_type, text_of
 from policyloop.checks.fault import Fault
 from policyloop.checks.scrub import Scrubber, secret_values
 from policyloop.core.breaker import Breakers
 from policyloop.core.budget import Meter
-from policyloop.core.call import Json, Turn, error_result, text_of
-from policyloop.core.conversation import Conversation, of_type
+from policyloop.core.call import Turn
+from policyloop.core.conversation import Conversation
 from policyloop.core.decision import Action
 from policyloop.core.memory import Memory
 from policyloop.core.referee import Referee

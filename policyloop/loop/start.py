@@ -7,8 +7,8 @@ from functools import partial
 from typing import Any
 
 from policyloop import dlq
+from policyloop.checks.content import Json
 from policyloop.core.budget import UNITS, Spent
-from policyloop.core.call import Json
 from policyloop.core.conversation import has_thinking
 from policyloop.core.decision import PendingCall
 from policyloop.loop.plain import plain_messages, plain_request

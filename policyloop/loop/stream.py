@@ -4,7 +4,7 @@ import json
 from collections import defaultdict
 from typing import Any
 
-from policyloop.core.call import Json
+from policyloop.checks.content import Json
 
 _PIECES = {"text_delta": "text", "thinking_delta": "thinking", "input_json_delta": "partial_json"}
 

@@ -8,8 +8,9 @@ from functools import lru_cache
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from policyloop.checks.content import Json
 from policyloop.checks.schema import InputSchema, strict_problems
-from policyloop.core.call import Json, Signature
+from policyloop.core.call import Signature
 from policyloop.loop.functions import CallContext, function_of
 from policyloop.loop.plain import plain
 from policyloop.policy import Policy, PolicyError

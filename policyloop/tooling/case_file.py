@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, with_co
 from typing_extensions import TypedDict
 
 from policyloop.cel.spelling import suggest
-from policyloop.core.call import Json
+from policyloop.checks.content import Json
 from policyloop.core.decision import Status
 from policyloop.policy import Finding, Policy, PolicyError
 from policyloop.policy.model import Event

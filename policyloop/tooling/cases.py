@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from policyloop.checks.classify import classify
+from policyloop.checks.content import Json, blocks_of, of_type, text_of
 from policyloop.checks.fault import Fault, ToolError
 from policyloop.core.breaker import Breakers
-from policyloop.core.call import Call, Json, Signature, Turn, text_of
-from policyloop.core.conversation import blocks_of, of_type
+from policyloop.core.call import Call, Signature, Turn
 from policyloop.core.decision import Decision
 from policyloop.core.judge import Trace
 from policyloop.loop.plain import result_content

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from datetime import timedelta
 
 from policyloop.cel import CelError, Program
-from policyloop.core.call import Json
+from policyloop.checks.content import Json
 from policyloop.core.judge import Bindings
 from policyloop.policy import Policy, RetryClass, Rule
 from policyloop.policy.source import Place

@@ -8,9 +8,9 @@ from operator import itemgetter
 from typing import Any, get_args
 
 from policyloop import dlq
+from policyloop.checks.content import Content, Json, blocks_of, of_type, text_of
 from policyloop.checks.fault import Fault
-from policyloop.core.call import INTERRUPTED, MAY_HAVE_LANDED, Content, Json, Signature, text_of
-from policyloop.core.conversation import blocks_of, of_type
+from policyloop.core.call import INTERRUPTED, MAY_HAVE_LANDED, Signature
 from policyloop.policy import Policy, Template
 from policyloop.policy.expressions import MAX_VALUE_CHARS
 from policyloop.policy.variables import ErrorFacts, ErrorKind

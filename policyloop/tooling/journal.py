@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from dataclasses import fields
 
 from policyloop import dlq
+from policyloop.checks.content import Json, blocks_of, of_type
 from policyloop.checks.fault import Fault
-from policyloop.core.call import Json
-from policyloop.core.conversation import blocks_of, of_type
 from policyloop.core.decision import ENDINGS
 from policyloop.core.usage import Charge
 from policyloop.policy.variables import ErrorFacts, PastCall

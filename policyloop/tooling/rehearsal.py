@@ -9,9 +9,10 @@ from functools import cache
 from operator import attrgetter
 from typing import Any, TypeVar, cast
 
+from policyloop.checks.content import Json
 from policyloop.checks.scrub import Scrubber
 from policyloop.core.breaker import Breakers
-from policyloop.core.call import Call, Json, Signature
+from policyloop.core.call import Call, Signature
 from policyloop.core.judge import Trace
 from policyloop.loop import start
 from policyloop.loop.runtime import Step, SyncRuntime

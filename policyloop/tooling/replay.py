@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache, partial
 
+from policyloop.checks.content import Content, Json
 from policyloop.checks.fault import Fault
 from policyloop.core.breaker import Breakers
-from policyloop.core.call import Call, Content, Json, Turn
+from policyloop.core.call import Call, Turn
 from policyloop.core.decision import ENDINGS, Decision
 from policyloop.core.judge import Trace
 from policyloop.core.usage import Charge

@@ -13,7 +13,7 @@ from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command, interrupt
 from pydantic import BaseModel
 
-from policyloop.core.call import text_of
+from policyloop.checks.content import text_of
 from policyloop.integrations import seat
 from policyloop.integrations.langchain import PolicyMiddleware
 from policyloop.store import triage

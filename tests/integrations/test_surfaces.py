@@ -11,7 +11,8 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from policyloop import ToolError
-from policyloop.core.call import MAY_HAVE_LANDED, text_of
+from policyloop.checks.content import text_of
+from policyloop.core.call import MAY_HAVE_LANDED
 from policyloop.integrations.otel import OpenTelemetry
 from policyloop.store import triage
 from policyloop.testing import ScriptedModel, call, reply

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from policyloop import PolicyError, Tool
+from policyloop.checks.content import MAX_BASE64_CHARS
 from policyloop.core import breaker
-from policyloop.core.call import MAX_BASE64_CHARS
 from policyloop.policy import Breaker
 from policyloop.store import rows
 from policyloop.testing import ScriptedModel, api_error, call, raw

@@ -10,7 +10,7 @@ from itertools import pairwise
 import pytest
 
 from policyloop import CallContext, Tool, ToolError, events
-from policyloop.core.conversation import of_type
+from policyloop.checks.content import of_type
 from policyloop.testing import ScriptedModel, api_error, call, cut, reply, stream_error, thinking
 from tests.support.runs import MODEL, TASK, assert_sendable, engine_for, rule
 

@@ -8,7 +8,7 @@ import pytest
 from jsonschema import Draft202012Validator as Validator
 
 from policyloop import Tool, ToolError
-from policyloop.core.conversation import of_type
+from policyloop.checks.content import of_type
 from policyloop.testing import ScriptedModel, raw, reply
 from tests.support.runs import Driver, engine_for
 

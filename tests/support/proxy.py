@@ -14,7 +14,7 @@ from pathlib import Path
 
 from policyloop import Decision
 from policyloop.checks.classify import classify
-from policyloop.core.call import text_of
+from policyloop.checks.content import text_of
 from policyloop.integrations.mcp_proxy import Proxy
 from policyloop.loop.tools import as_tool
 from tests.support import mcp_bare
