@@ -52,8 +52,8 @@ def command(
         echo(json.dumps({"warning": text}) if output_format == "json" else f"policyloop: warning: {text}", err=True)
 
     try:
+        from policyloop.integrations.mcp.client import address_of
         from policyloop.integrations.mcp_proxy import Proxy
-        from policyloop.integrations.mcp_server import address_of
 
         address = address_of(server[0] if len(server) == 1 and not shutil.which(server[0]) else server)
         if not isinstance(address, str):

@@ -17,10 +17,10 @@ from policyloop.checks.fault import ToolError
 from policyloop.core.call import Call
 from policyloop.core.decision import PendingCall
 from policyloop.engine import Engine
+from policyloop.integrations.mcp.client import Server, address_of, content_of, effect_of, listed, secrets_of
+from policyloop.integrations.mcp.upstream import CANCELLED, Link, Upstream, modern_meta, new_id
 from policyloop.integrations.mcp_run import NotACall, Stopped
 from policyloop.integrations.mcp_runs import Runs
-from policyloop.integrations.mcp_server import Server, address_of, content_of, effect_of, listed, secrets_of
-from policyloop.integrations.mcp_upstream import CANCELLED, Link, Upstream, modern_meta, new_id
 from policyloop.loop.events import Listener
 from policyloop.loop.functions import CallContext
 from policyloop.loop.tools import Tool

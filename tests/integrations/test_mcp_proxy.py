@@ -11,7 +11,8 @@ import pytest
 
 from policyloop import Engine
 from policyloop.core.call import MAY_HAVE_LANDED
-from policyloop.integrations import mcp_runs, mcp_server
+from policyloop.integrations import mcp_runs
+from policyloop.integrations.mcp import client as mcp_client
 from policyloop.integrations.mcp_runs import unhonoured
 from policyloop.testing import ScriptedModel
 from tests.support.proxy import BARE, SHOP, free_port, hosting, lines_of, serving, shop_on, until
@@ -413,7 +414,7 @@ async def test_an_http_server_that_lost_our_session(tmp_path):
 
 @in_loop
 async def test_an_http_server_that_never_answers_a_cancellation_holds_up_no_later_call(monkeypatch):
-    monkeypatch.setattr(mcp_server, "NOTICE_SECONDS", 2)
+    monkeypatch.setattr(mcp_client, "NOTICE_SECONDS", 2)
     (shop, release), heard = held_shop(), threading.Event()
 
     def ignore(method):

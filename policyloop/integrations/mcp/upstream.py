@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from policyloop.checks.content import Json
-from policyloop.integrations.mcp_server import Address, Connection, transport
+from policyloop.integrations.mcp.client import Address, Connection, transport
 
 # isort: split
 from mcp import MCPError, types

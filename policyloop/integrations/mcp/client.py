@@ -1,4 +1,4 @@
-"""An MCP server as we see it: how to reach it, and what its tools, results and failures mean."""
+"""The client of an MCP server: how to reach it, and what its tools, results and failures mean."""
 
 import asyncio
 import hashlib

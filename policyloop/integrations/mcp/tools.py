@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from policyloop.checks.content import Content, Json, text_of
 from policyloop.checks.fault import ToolError
-from policyloop.integrations.mcp_server import (
+from policyloop.integrations.mcp.client import (
     START_SECONDS,
     Connection,
     Server,
