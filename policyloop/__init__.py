@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from policyloop.core.decision import Decision
     from policyloop.engine import Engine
     from policyloop.loop import events
+    from policyloop.loop.declaration import tool
     from policyloop.loop.functions import CallContext
     from policyloop.loop.outcome import Outcome, RunFailed
     from policyloop.loop.tools import Tool
@@ -28,6 +29,7 @@ __all__ = [
     "Tool",
     "ToolError",
     "events",
+    "tool",
 ]
 
 # Imported on first use, so that a command such as lint pays for none of them.
@@ -42,6 +44,7 @@ _HOMES = {
     "StoreError": "dlq",
     "Tool": "loop.tools",
     "ToolError": "checks.fault",
+    "tool": "loop.declaration",
 }
 _MODULES = {"cel": "cel", "events": "loop.events", "testing": "testing"}
 

@@ -29,6 +29,7 @@ def test_the_public_names():
         "Tool",
         "ToolError",
         "events",
+        "tool",
     ]
     assert all(getattr(policyloop, name) for name in policyloop.__all__)
     assert {name for name in vars(policyloop.Engine) if name[0] != "_"} == {

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import groupby
 from typing import Any, get_args
 
@@ -11,6 +11,7 @@ import tomli_w
 
 from policyloop.checks.content import Json
 from policyloop.cli.common import Problem, echo, echo_json, output_format, parse_context
+from policyloop.cli.lint import read_tools, tools_option
 from policyloop.cli.replay import ending, require_declared, require_inputs
 from policyloop.core.decision import Decision
 from policyloop.policy import Policy, PolicyError
@@ -53,9 +54,16 @@ def _object(text: str) -> Json:
 @click.option("--run", type=_object, metavar="JSON", help='The run so far, such as {"turn": 3, "cost_usd": 0.2}.')
 @click.option("--context", multiple=True, metavar="KEY=VALUE", help="A value for the policy's [context].")
 @click.option("--turn", type=click.IntRange(0), help="Show only this turn of RUN.")
+@tools_option
 @output_format()
 def command(
-    policy_path: str, stored: str | None, context: tuple[str, ...], turn: int | None, output_format: str, **options: Any
+    policy_path: str,
+    stored: str | None,
+    context: tuple[str, ...],
+    tool_files: tuple[str, ...],
+    turn: int | None,
+    output_format: str,
+    **options: Any,
 ) -> None:
     """Show why a policy decides as it does.
 
@@ -76,6 +84,8 @@ def command(
     except PolicyError as error:
         raise Problem(str(error)) from None
     require_declared(context, policy)
+    _, effects = read_tools(tool_files, ())
+    policy = replace(policy, declared_effects=effects)
     given, tried = parse_context(context, policy), Tried(places)
     if stored:
         runs = _runs(Replayer(policy, given, tried), stored, tried, turn)
@@ -126,7 +136,8 @@ def _print_tool(report: Json) -> None:
     width = min(48, max(len(text) for text, _ in rows))
     echo(f"Settings of {report['tool']}", bold=True)
     for text, each in rows:
-        echo(f"  {text:{width}}  {each['file']}:{each['line']}")
+        place = f"{each['file']}:{each['line']}" if each["line"] else each["file"]
+        echo(f"  {text:{width}}  {place}")
     for event, rules in groupby(report["rules"], key=lambda each: each["on"]):
         echo(f"On {event}, in this order", bold=True)
         for each in rules:

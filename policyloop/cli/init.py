@@ -67,7 +67,9 @@ def command(path: Path, tool_files: tuple[str, ...], servers: tuple[str, ...]) -
     policy = path if path.suffix.lower() == ".toml" else path / "policy.toml"
     if is_test_file(policy):
         raise Problem(f"{policy} is the name of a test: give the policy's")
-    names = [name for name, schema in read_tools(tool_files, servers).items() if schema is not None]
+    schemas, effects = read_tools(tool_files, servers)
+    # A table with a tool's name would overrule the effect that its code declares.
+    names = [name for name, schema in schemas.items() if schema is not None and name not in effects]
     files = {policy: _starter(names), policy.with_suffix(".test.toml"): _TEST}
     if taken := [str(file) for file in files if os.path.lexists(file)]:
         raise Problem(f"nothing was written, so as not to overwrite {' and '.join(taken)}")

@@ -10,6 +10,7 @@ from pathlib import Path
 import click
 
 from policyloop.cli.common import Problem, counted, echo, load_tools, output_format
+from policyloop.policy.variables import Effect
 from policyloop.tooling.lint.files import find_policies
 from policyloop.tooling.lint.output import FORMATS
 from policyloop.tooling.lint.policies import SILENCEABLE, lint
@@ -54,7 +55,8 @@ def command(
         if not path.startswith("builtin:") and not os.path.lexists(path):
             raise Problem(f"{path} does not exist")
     policies = find_policies(paths)
-    findings = lint(policies, read_tools(tool_files, servers) if tool_files or servers else None, ignore)
+    schemas, effects = read_tools(tool_files, servers)
+    findings = lint(policies, schemas if tool_files or servers else None, ignore, effects)
     if report := FORMATS[output_format](findings):
         echo(report)
     errors = sum(finding.severity == "error" for finding in findings)
@@ -68,11 +70,15 @@ def command(
         raise SystemExit(1)
 
 
-def read_tools(files: Iterable[str], servers: Iterable[str]) -> Schemas:
+def read_tools(files: Iterable[str], servers: Iterable[str]) -> tuple[Schemas, dict[str, Effect]]:
+    """The tools' schemas, and the effects that their code declares."""
     schemas: Schemas = {}
+    effects: dict[str, Effect] = {}
     for path in files:
         try:
-            schemas |= schemas_of(_in_file(path))
+            definitions, declared = _in_file(path)
+            schemas |= schemas_of(definitions)
+            effects |= declared
         except (OSError, TypeError, ValueError, RecursionError) as error:
             raise Problem(f"cannot read tools from {path}: {error}") from error
     for server in servers:
@@ -83,13 +89,14 @@ def read_tools(files: Iterable[str], servers: Iterable[str]) -> Schemas:
                 schemas |= schemas_of([tool.definition for tool in tools])
         except (ImportError, ValueError, ConnectionError) as error:  # Its address may hold a key, so is not shown.
             raise Problem(f"cannot read tools from the MCP server: {error}") from error
-    return schemas
+    return schemas, effects
 
 
-def _in_file(path: str) -> object:
+def _in_file(path: str) -> tuple[object, dict[str, Effect]]:
     if not path.lower().endswith(".py"):
-        return json.loads(Path(path).read_text(encoding="utf-8-sig"))
-    from policyloop.loop.tools import definitions
+        return json.loads(Path(path).read_text(encoding="utf-8-sig")), {}
+    from policyloop.loop.tools import declared_effects, definitions
 
     with redirect_stdout(sys.stderr):  # What the user's module prints must not end up in the report.
-        return definitions(load_tools(path))
+        tools = load_tools(path)
+    return definitions(tools), declared_effects(tools)

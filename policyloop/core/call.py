@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from policyloop.checks.content import Content, Json, error_result, with_note
 from policyloop.checks.schema import InputSchema
+from policyloop.checks.violation import Violation
 from policyloop.core.decision import Decision
 from policyloop.policy import ToolPolicy
 from policyloop.policy.variables import CallFacts, Effect, ErrorFacts, PastCall, ToolFacts
@@ -23,9 +24,11 @@ class Signature(NamedTuple):
 
     schema: InputSchema | None = None
     defaults: Json | None = None  # the schema again, if it has any default
-    effect: Effect | None = None  # what the tool says of itself, which counts only if the policy trusts it
+    effect: Effect | None = None  # what the tool's own code declares
     parse: Callable[[Json], Json] | None = None  # the input as the tool's own types read it
     wants_key: bool = False
+    claimed_effect: Effect | None = None  # what an MCP server says, which counts only if the policy trusts it
+    validate: Callable[[Json], list[Violation]] | None = None  # the tool's own validators, for input that fits `schema`
 
 
 @dataclass(slots=True, kw_only=True)

@@ -50,9 +50,8 @@ class Gate:
         self._judge, self._meter, self._memory, self._loops, self._breakers = judge, meter, memory, loops, breakers
 
     def policy_of(self, tool: str) -> ToolPolicy:
-        policy = self._judge.policy
-        trusted = self.tools if policy.mcp.trust_annotations else None
-        return policy.tool(tool, trusted.get(tool, _ANY_INPUT).effect if trusted else None)
+        signature = self.tools.get(tool, _ANY_INPUT) if self.tools else _ANY_INPUT
+        return self._judge.policy.tool(tool, declared=signature.effect, claimed=signature.claimed_effect)
 
     def read(self, block: Json, cut_off: bool = False) -> Call:
         """A `tool_use` block as a call, already answered if it is invalid."""

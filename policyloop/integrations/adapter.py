@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from policyloop.checks.content import Json
 from policyloop.engine import Engine
 from policyloop.integrations.hosted import Hosted
+from policyloop.loop.declaration import declared
 from policyloop.loop.events import Listener
 from policyloop.loop.runtime import Runtime
 from policyloop.loop.session import Host
@@ -28,12 +29,15 @@ class Adapter:
         self._tools: dict[str, tuple[object, Tool]] = {}
         self._attach(engine.policy)
 
-    def tool(self, name: str, source: T, describe: Callable[[T], tuple[str | None, Json]]) -> Tool:
-        """One of the framework's tools. Its description and schema are asked for again only if `source` changes."""
-        known = self._tools.get(name)
-        if known is None or (known[0] is not source and known[0] != source):
+    def tool(self, name: str, source: T, describe: Callable[[T], tuple[str | None, Json]], code: object) -> Tool:
+        """One of the framework's tools. Its description and schema are asked for again only if `source` changes.
+
+        `code` is its function, or the object that holds it, which may have declared an effect.
+        """
+        known, effect = self._tools.get(name), declared(code).get("effect")
+        if known is None or known[1].effect != effect or (known[0] is not source and known[0] != source):
             description, schema = describe(source)
-            tool = Tool(_unbound, "tool", description or "", schema)
+            tool = Tool(_unbound, "tool", description or "", schema, effect=effect)
             tool.name = tool.definition["name"] = name  # other providers take names that Anthropic's API does not
             known = self._tools[name] = source, tool
         return known[1]

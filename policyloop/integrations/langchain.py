@@ -231,7 +231,7 @@ class PolicyMiddleware(AgentMiddleware[PolicyState, Any, Any]):
             return run
 
     def _tools(self, tools: Sequence[Any]) -> list[Tool]:
-        return [self._adapter.tool(each.name, each, _described) for each in tools if isinstance(each, BaseTool)]
+        return [self._adapter.tool(each.name, each, _described, each) for each in tools if isinstance(each, BaseTool)]
 
 
 def _described(tool: BaseTool) -> tuple[str, Json]:

@@ -231,7 +231,7 @@ class Proxy:
             tool = Tool(forward, name, described.get("description") or "", described.get("inputSchema") or {})
         except ValueError:  # the host can call it, so the rules must still see it
             tool = Tool(forward, name, described.get("description") or "", {})
-        tool.effect = effect_of(described)
+        tool.claimed_effect = effect_of(described)
         return tool
 
     async def _attempt(self, params: Json, schema: Json | None, link: Link) -> Content:

@@ -73,7 +73,7 @@ class Run:
 
     def claim_of(self, call: Call) -> Effect | None:
         """What the server says of a tool, whether or not the policy trusts it."""
-        return self._session.executor.tools[call.tool.name].effect
+        return self._session.executor.tools[call.tool.name].claimed_effect
 
     def is_over(self) -> bool:
         return self._now() >= self._stop.until if self._stop else self._now() >= self._idle_at and not self._open

@@ -127,8 +127,7 @@ class Runs:
         """A write waits to see how its tool's last one ended. For other tools it waits only if a rule could tell."""
         if not (tool := self._tools.get(name)):
             return []
-        claimed = tool.effect if self._policy.mcp.trust_annotations else None
-        if self._policy.tool(name, claimed).effect == "read":
+        if self._policy.tool(name, claimed=tool.claimed_effect).effect == "read":
             return []
         return ["*", name] if self._reads_history else [name]
 

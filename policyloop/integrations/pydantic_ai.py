@@ -30,6 +30,7 @@ try:
     from pydantic_ai import messages as parts
     from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
     from pydantic_ai.models import ModelRequestContext
+    from pydantic_ai.toolsets import ToolsetTool
 except ImportError as error:
     raise ImportError("this needs pydantic-ai: pip install 'policyloop[pydantic-ai]'") from error
 
@@ -166,10 +167,20 @@ class PolicyCapability(AbstractCapability[Any]):
         return self._run
 
     def _tools(self, ctx: RunContext[Any]) -> list[Tool]:
-        offered = ctx.tool_manager.tool_defs if ctx.tool_manager else ()
+        offered = ctx.tool_manager.tools if ctx.tool_manager else None
+        return [self._tool(each) for each in (offered or {}).values()]
+
+    def _tool(self, offered: ToolsetTool[Any]) -> Tool:
         # As text, since a `prepare` function may change a schema in place.
-        texts = {each.name: to_json([each.description, each.parameters_json_schema]) for each in offered}
-        return [self._adapter.tool(name, text, json.loads) for name, text in texts.items()]
+        text = to_json([offered.tool_def.description, offered.tool_def.parameters_json_schema])
+        return self._adapter.tool(offered.tool_def.name, text, json.loads, _function_holder(offered))
+
+
+def _function_holder(offered: object) -> object:
+    """The object that has a tool's function, beneath any toolsets that combine others. None if there is no function."""
+    while hasattr(offered, "source_tool"):
+        offered = offered.source_tool
+    return getattr(getattr(offered, "call_func", None), "__self__", None)
 
 
 async def _unwrapped(handler: Any, args: Any, failure: BaseException | None) -> Any:

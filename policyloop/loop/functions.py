@@ -7,15 +7,20 @@ import typing
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from functools import lru_cache, partial, wraps
 from typing import Annotated, Any
 from weakref import WeakKeyDictionary
 
 import docstring_parser
 import pydantic
 from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import ErrorDetails
 
+from policyloop.checks.classify import classify
 from policyloop.checks.content import Json
+from policyloop.checks.schema import MAX_VIOLATIONS
+from policyloop.checks.violation import Violation, as_text, field_path
+from policyloop.loop.declaration import MARK
 
 # They go into the schema, so the description need not repeat them.
 _PARAMETER_DOCS = re.compile(r"^(?:(?:Args|Arguments|Parameters):|:(?:param|type) .*)(?:\n+[ \t]+.*)*\n*", re.MULTILINE)
@@ -107,6 +112,36 @@ class Function:
         parsed: pydantic.BaseModel = self._model.model_validate_json(json.dumps(input))
         return parsed.model_dump(by_alias=True, warnings=False)
 
+    def violations(self, input: Json) -> list[Violation]:
+        """What the validators of the function's types say against an input. The function is not called."""
+        return _violations(lambda: self.arguments(input))
+
+
+def call_violations(fn: Callable[..., Any], input: Json) -> list[Violation]:
+    """As `Function.violations`, for a function that the SDK calls through `pydantic.validate_call`."""
+    try:
+        stand_in = pydantic.validate_call(wraps(fn)(lambda *arguments, **keywords: None))
+    except (pydantic.PydanticUserError, NameError):  # a type that only the function's own scope knows
+        return []
+    return _violations(lambda: stand_in(**input))
+
+
+def _violations(validate: Callable[[], object]) -> list[Violation]:
+    try:
+        validate()
+    except pydantic.ValidationError as error:
+        return [_violation(each) for each in error.errors()[:MAX_VIOLATIONS]]
+    except Exception as error:  # a validator may raise anything
+        fault = classify(error, 0)
+        if not fault.transient:  # an outage says nothing about the input
+            return [Violation("not_allowed", fault.field, expected=f"input that the tool accepts ({fault.message})")]
+    return []
+
+
+def _violation(error: ErrorDetails) -> Violation:
+    value, expected = error["input"], f"a value that the tool accepts ({error['msg']})"
+    return Violation("not_allowed", field_path(error["loc"]), as_text(value), expected, quoted=isinstance(value, str))
+
 
 class _Untitled(GenerateJsonSchema):
     ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # noqa: RUF012
@@ -148,7 +183,7 @@ def function_of(fn: Callable[..., Any]) -> Function:
     with suppress(KeyError, TypeError):
         return _known[key]
     twins: list[Function] = []
-    if inspect.isfunction(fn) and not vars(fn):  # a closure that is made anew for each request
+    if inspect.isfunction(fn) and vars(fn).keys() <= {MARK}:  # a closure that is made anew for each request
         with suppress(TypeError, NameError):
             twins = _twins(
                 fn.__code__, fn.__doc__, repr((fn.__defaults__, fn.__kwdefaults__)), *fn.__annotations__.items()

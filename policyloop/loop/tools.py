@@ -4,14 +4,15 @@ import inspect
 import json
 import re
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from types import ModuleType
 from typing import Any, NamedTuple
 
 from policyloop.checks.content import Json
 from policyloop.checks.schema import InputSchema, strict_problems
 from policyloop.core.call import Signature
-from policyloop.loop.functions import CallContext, function_of
+from policyloop.loop.declaration import check_effect, declared
+from policyloop.loop.functions import CallContext, call_violations, function_of
 from policyloop.loop.plain import plain
 from policyloop.policy import Policy, PolicyError
 from policyloop.policy.variables import Effect
@@ -24,10 +25,12 @@ class Tool:
     """A function and its definition. It is called as `fn(**input)`.
 
     Without `input_schema`, the schema comes from the function's types, and the arguments are converted to them.
+    `effect` beats a policy's globs, and yields to its table with the tool's exact name.
     Other keywords, such as `defer_loading` or `type="bash_20250124"`, go into the definition as they are.
+    What is not given here is taken from the function's `@tool`, if it has one.
     """
 
-    effect: Effect | None = None  # what an MCP server says of the tool
+    claimed_effect: Effect | None = None  # what an MCP server says of the tool, which counts only if it is trusted
 
     def __init__(
         self,
@@ -35,9 +38,16 @@ class Tool:
         name: str | None = None,
         description: str | None = None,
         input_schema: Mapping[str, Any] | None = None,
+        *,
+        effect: Effect | None = None,
         **fields: Any,
     ) -> None:
+        check_effect(effect)
+        given = {"name": name, "description": description, "input_schema": input_schema, "effect": effect}
+        fields = {**declared(fn), **fields, **{key: value for key, value in given.items() if value is not None}}
+        name, description, input_schema, effect = (fields.pop(key, None) for key in given)
         self.fn = fn
+        self.effect = effect
         self.name = name or str(getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__))
         if not _NAME.fullmatch(self.name):
             raise ValueError(
@@ -51,12 +61,13 @@ class Tool:
         self.schema: InputSchema | None = None
         self.defaults: Json | None = None
         self.parse = self._function.values if self._typed else None
+        self.validate = self._function.violations if self._typed else None
         if self._typed or input_schema is not None:
             if text := self._function.description if description is None else description:
                 self.definition["description"] = text
             try:
-                given = self._function.schema() if input_schema is None else input_schema
-                self.definition["input_schema"], self.schema, self.defaults = _compiled(json.dumps(given, default=dict))
+                text = json.dumps(self._function.schema() if input_schema is None else input_schema, default=dict)
+                self.definition["input_schema"], self.schema, self.defaults = _compiled(text)
             except (TypeError, ValueError) as error:
                 raise ValueError(f"the tool {self.name} has no usable input schema: {error}") from error
 
@@ -65,7 +76,9 @@ class Tool:
 
     @property
     def signature(self) -> Signature:
-        return Signature(self.schema, self.defaults, self.effect, self.parse, self.wants_context)
+        return Signature(
+            self.schema, self.defaults, self.effect, self.parse, self.wants_context, self.claimed_effect, self.validate
+        )
 
     def invoke(self, input: Json, context: CallContext | None) -> Any:
         function = self._function
@@ -111,10 +124,11 @@ def as_tool(value: Any) -> Tool | Json:
     if isinstance(value, Tool):
         return value
     if _is_sdk_tool(value):
-        tool = Tool(_SdkTool(value).call, **value.to_dict())
+        tool = Tool(_SdkTool(value).call, **{**value.to_dict(), **declared(value)})
         tool.is_async = inspect.iscoroutinefunction(value.call)
         if inspect.isroutine(fn := getattr(value, "func", None)):
             tool.parse = lambda input: function_of(fn).values(input)
+            tool.validate = partial(call_violations, fn)
         return tool
     if isinstance(value, Mapping):
         if "input_schema" in value:
@@ -136,6 +150,10 @@ def is_tool_of(module: ModuleType, value: object) -> bool:
 
 def definitions(tools: Iterable[Any]) -> list[Json]:
     return [tool.definition if isinstance(tool, Tool) else tool for tool in map(as_tool, tools)]
+
+
+def declared_effects(tools: Iterable[Any]) -> dict[str, Effect]:
+    return {tool.name: tool.effect for tool in map(as_tool, tools) if isinstance(tool, Tool) and tool.effect}
 
 
 class Toolbox:

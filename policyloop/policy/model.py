@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 Event = Literal["tool_call", "tool_error", "turn"]
 Action = Literal["trip", "summarize", "feedback", "ask", "warn"]
+EffectSource = Literal["policy", "code", "server", "default"]
 
 # The actions of each event, in the order in which its rules are tried.
 ACTIONS: dict[Event, tuple[Action, ...]] = {
@@ -118,6 +119,7 @@ class ToolPolicy:
 
     name: str
     effect: Effect
+    effect_source: EffectSource  # "default" if nobody has declared one
     timeout: float
     retry: tuple[RetryClass, ...]
     max_result_chars: int
@@ -159,6 +161,7 @@ class Policy:
     uses_cost: bool
     effects: Mapping[str, Setting]
     patterns: Mapping[str, Mapping[str, Setting]]
+    declared_effects: Mapping[str, Effect] = field(default_factory=dict)  # from a command's `--tools`, by tool name
 
     def __repr__(self) -> str:
         return f"<Policy {self.name} {self.revision}>"
@@ -171,12 +174,12 @@ class Policy:
         """A run's context, with the defaults filled in. Raises `PolicyError`."""
         return check_context(self.context, given)
 
-    def tool(self, name: str, effect: Effect | None = None) -> ToolPolicy:
-        """What holds for a tool. `effect` is what a trusted source says of it, and yields to the policy's own word."""
-        return self._cached_tool(name, effect)
+    def tool(self, name: str, *, declared: Effect | None = None, claimed: Effect | None = None) -> ToolPolicy:
+        """What holds for a tool whose own code has `declared` an effect, or whose MCP server has `claimed` one."""
+        return self._cached_tool(name, declared or self.declared_effects.get(name), claimed)
 
     @cached_property
-    def _cached_tool(self) -> Callable[[str, Effect | None], ToolPolicy]:
+    def _cached_tool(self) -> Callable[[str, Effect | None, Effect | None], ToolPolicy]:
         return lru_cache(maxsize=2048)(self._tool)  # Bounded, because models invent names.
 
     def settings(self, name: str) -> dict[str, Setting]:
@@ -187,11 +190,24 @@ class Policy:
             override(settings, self.patterns[pattern])
         return settings
 
-    def _tool(self, name: str, effect: Effect | None) -> ToolPolicy:
+    def _effect(
+        self, name: str, setting: Setting, declared: Effect | None, claimed: Effect | None
+    ) -> tuple[Effect, EffectSource]:
+        """The first of: a table with the tool's exact name, the code, a glob, a trusted server, the default."""
+        is_named = "effect" in self.patterns.get(globs.api_name(name), {})
+        if declared and not is_named:
+            return declared, "code"
+        if setting.place.file != self.files[0]:
+            return setting.value, "policy"
+        if claimed and self.mcp.trust_annotations:
+            return claimed, "server"
+        return setting.value, "default"
+
+    def _tool(self, name: str, declared: Effect | None, claimed: Effect | None) -> ToolPolicy:
         settings = self.settings(name)
-        if effect and settings["effect"].place.file == self.files[0]:
-            settings["effect"] = Setting(effect, settings["effect"].place)
-        settings.setdefault("retry", self.effects[settings["effect"].value])
+        effect, effect_source = self._effect(name, settings["effect"], declared, claimed)
+        settings["effect"] = Setting(effect, settings["effect"].place)
+        settings.setdefault("retry", self.effects[effect])
 
         values = nest(settings)
         values["retry"] = tuple(self.retry[retry] for retry in values["retry"])
@@ -200,6 +216,7 @@ class Policy:
         rules = [rule for rule in self.rules if rule.applies_to(name)]
         return ToolPolicy(
             name=name,
+            effect_source=effect_source,
             call_rules=tuple(rule for rule in rules if rule.on == "tool_call"),
             error_rules=tuple(rule for rule in rules if rule.on == "tool_error"),
             settings=settings,

@@ -21,6 +21,9 @@ def tool_report(policy: Policy, places: Mapping[str, Place], name: str) -> Json:
         {"name": key, "value": f"{each.value:g}s" if key in _DURATIONS else _plain(each.value), **_where(each.place)}
         for key, each in sorted(tool.settings.items())
     ]
+    for each in settings:
+        if each["name"] == "effect" and tool.effect_source == "code":
+            each.update(file="the tool's code", line=0)
     tried: list[Rule | RetryClass] = [*tool.call_rules, *tool.retry, *tool.error_rules, *policy.turn_rules]
     rules = [{**_about(rule, places), "when": rule.when.source if rule.when else "true"} for rule in tried]
     return {"tool": name, "settings": settings, "rules": rules}

@@ -90,8 +90,14 @@ def test_failed_when_serves_objects_and_arrays():
 
 
 def test_a_trusted_effect_yields_to_the_policy():
-    assert names(policy().tool("get", "read").retry) == ["transient", "rate_limited"]
-    assert policy('[tools."*"]\neffect = "write"').tool("get", "read").effect == "write"
+    assert names(policy("mcp.trust_annotations = true").tool("get", claimed="read").retry) == [
+        "transient",
+        "rate_limited",
+    ]
+    assert (
+        policy('mcp.trust_annotations = true\n[tools."*"]\neffect = "write"').tool("get", claimed="read").effect
+        == "write"
+    )
 
 
 def test_the_most_specific_pattern_wins_field_by_field():

@@ -147,7 +147,7 @@ class mcp_tools:
             return text_of(blocks) if len(blocks) == 1 and blocks[0]["type"] == "text" else blocks
 
         tool = Tool(call, name, described.get("description") or described.get("title") or "", described["inputSchema"])
-        tool.effect = effect_of(described)
+        tool.claimed_effect = effect_of(described)
         return tool
 
 

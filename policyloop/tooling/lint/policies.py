@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import lru_cache
 
@@ -13,6 +13,7 @@ from policyloop.policy.findings import in_order
 from policyloop.policy.layers import DEFAULT, Layers
 from policyloop.policy.loader import assemble
 from policyloop.policy.source import Place, Source
+from policyloop.policy.variables import Effect
 from policyloop.tooling.lint.rules import dead_rules
 from policyloop.tooling.lint.tools import Schemas, tool_findings
 
@@ -38,8 +39,13 @@ _IGNORE = re.compile(r"policyloop:\s*ignore(-file)?\[([^]]*)\]", re.IGNORECASE)
 _NO_SECRET_ASSIGNED = re.compile(r"""=(?= *(?:[{[]|true\b|false\b|"[^" ]++ [^" ]++ |'[^' ]++ [^' ]++ ))""")
 
 
-def lint(paths: Iterable[str], tools: Schemas | None = None, ignore: Collection[str] = ()) -> list[Finding]:
-    """The findings in some policies and in what they extend."""
+def lint(
+    paths: Iterable[str],
+    tools: Schemas | None = None,
+    ignore: Collection[str] = (),
+    effects: Mapping[str, Effect] | None = None,
+) -> list[Finding]:
+    """The findings in some policies and in what they extend. `effects` are those that the tools' code declares."""
     findings: list[Finding] = []
     drafts = []
     for path in paths:
@@ -56,7 +62,7 @@ def lint(paths: Iterable[str], tools: Schemas | None = None, ignore: Collection[
     for path, draft, policy in drafts:
         extra = [*idle, *_slow_retries(draft, policy)]
         if tools is not None:  # A base may leave effects to the policies that extend it.
-            found = tool_findings(draft, policy, tools)
+            found = tool_findings(draft, replace(policy, declared_effects=effects or {}), tools)
             extra += (finding for finding in found if finding.name != "undeclared-effect" or path not in extended)
         findings += draft.findings
         for layer in draft.layers:

@@ -9,7 +9,6 @@ from policyloop.checks.schema import strict_problems
 from policyloop.policy import Finding, Policy, globs
 from policyloop.policy.draft import Draft
 from policyloop.policy.expressions import Expression
-from policyloop.policy.layers import DEFAULT
 from policyloop.policy.source import Place, dotted
 from policyloop.tooling.lint.rules import comparison, conjuncts
 
@@ -71,7 +70,7 @@ def _check_pattern(pattern: str, place: Place, schemas: Schemas, *, on_key: bool
 
 def _check_settings(name: str, schema: Schema, policy: Policy, tools_table: Place) -> Iterator[Finding]:
     settings = policy.settings(name)
-    if settings["effect"].place.file == DEFAULT and not policy.mcp.trust_annotations:
+    if policy.tool(name).effect_source == "default" and not policy.mcp.trust_annotations:
         message = f"`{name}` has no declared effect, so it counts as a write and is not retried"
         help = f'under [{dotted(("tools", name))}], set effect to "read", "idempotent" or "write"'
         yield tools_table.at(name).finding("undeclared-effect", message, help, severity="warning", on_key=True)
