@@ -6,7 +6,7 @@ import ssl
 
 import pytest
 
-from policyloop.store import PROCESS_DIED, StoreError, check, check_target, deliver_now, targets, triage, urls
+from policyloop.store import PROCESS_DIED, StoreError, check, check_target, deliver_now, delivery, targets, triage, urls
 from policyloop.store.targets.rabbitmq import Target as RabbitMQTarget
 from tests.dlq.letters import awkward_letter, eventually, lapse, make_letter, python
 from tests.support.postgres import free_port
