@@ -1,6 +1,8 @@
 """The Common Expression Language: parse, check, plan, evaluate."""
 
 from policyloop.cel.errors import CelError, Problem
+from policyloop.cel.functions.paths import CWD, HOME
+from policyloop.cel.functions.trust import TRUSTED
 from policyloop.cel.program import Program, compile
 from policyloop.cel.types import (
     BOOL,
@@ -9,6 +11,7 @@ from policyloop.cel.types import (
     DYN,
     INT,
     STRING,
+    TIMESTAMP,
     Struct,
     Type,
     fields,
@@ -20,11 +23,15 @@ from policyloop.cel.types import (
 
 __all__ = [
     "BOOL",
+    "CWD",
     "DOUBLE",
     "DURATION",
     "DYN",
+    "HOME",
     "INT",
     "STRING",
+    "TIMESTAMP",
+    "TRUSTED",
     "CelError",
     "Problem",
     "Program",

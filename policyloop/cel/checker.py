@@ -1,11 +1,12 @@
 """Finds an expression's type, and every mistake that shows without running it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from importlib.util import find_spec
 from itertools import product
 
 from policyloop.cel.errors import CelError, LimitError, Problem, brief
-from policyloop.cel.functions import FUNCTIONS, Function
+from policyloop.cel.functions import FUNCTIONS, Function, Overload
 from policyloop.cel.limits import MAX_PROBLEMS, Frame
 from policyloop.cel.parser import MACROS
 from policyloop.cel.spelling import suggest
@@ -29,6 +30,9 @@ _HABITS = {
     ".strip": ".trim()",
     ".lower": ".lowerAscii()",
     ".toLowerCase": ".lowerAscii()",
+    "sum": "list.sum()",
+    "min": "list.min()` or `math.least(a, b)",
+    "max": "list.max()` or `math.greatest(a, b)",
     ".get": "has(a.b) ? a.b : default",
 }
 
@@ -52,6 +56,10 @@ def _comparable(a: Type, b: Type) -> bool:
     if a.kind == b.kind == "struct":
         return a.name == b.name
     return a.kind == b.kind and all(map(_comparable, parameters_of(a), parameters_of(b)))
+
+
+def _is_known(found: Type) -> bool:
+    return found.kind != "dyn" and all(map(_is_known, found.parameters))
 
 
 def _substitute(declared: Type, bound: Mapping[str, Type]) -> Type:
@@ -108,6 +116,10 @@ class _Checker:
             return all(self.accepts(wanted, member, bound) for member in found.parameters)
         if "dyn" in (wanted.kind, found.kind):
             return True
+        if wanted.kind == "union":
+            return any(self.accepts(member, found, bound) for member in wanted.parameters)
+        if wanted.kind == found.kind == "struct":
+            return wanted.name == found.name
         pairs = zip(wanted.parameters, parameters_of(found), strict=False)
         return wanted.kind == found.kind and all(self.accepts(*pair, bound) for pair in pairs)
 
@@ -218,6 +230,10 @@ class _Checker:
         function = FUNCTIONS.get(node.value)
         if function is None:
             return DYN if self.excused else self.add(unknown_function(node))
+        if function.extra and find_spec(function.extra[0]) is None:
+            module, extra = function.extra
+            message, help = f"`{function.name}` needs {module}", f"pip install 'policyloop[{extra}]'"
+            return self.add(problem_at(node.token, "missing-extra", message, help))
         if node.value in ("==", "!=", "in"):
             self.check_choices(node, types)
         if node.value in ("in", "[]"):
@@ -228,13 +244,16 @@ class _Checker:
         if call not in self.results:
             self.results[call] = self.result_of_every_mix(function, types)
         if result := self.results[call]:
-            self.vet(function, node.children[-1])
+            for argument in node.children[function.vetted]:
+                self.vet(function, argument)
+            if function.by_element:
+                node.overload = next((overload for overload, _ in self.fitting(function, types)), None)
             return result
         problem = function.refuse(types).problems[0]
         return self.mismatch(node.token, problem.message, problem.help)
 
     def vet(self, function: Function, argument: Node) -> None:
-        """Report a literal regex, duration, timestamp or time zone that cannot be read."""
+        """Report a literal, such as a regex or a duration, that the function cannot read."""
         if function.vet and argument.is_text():
             try:
                 function.vet(self.frame, argument.value)
@@ -254,16 +273,20 @@ class _Checker:
         return union(results)
 
     def result_of(self, function: Function, types: tuple[Type, ...]) -> Type | None:
-        results = []
+        results = [result for _, result in self.fitting(function, types)]
+        if not results:
+            return None
+        is_settled = all(map(_is_known, types)) or results.count(results[0]) == len(results)
+        return results[0] if is_settled else DYN
+
+    def fitting(self, function: Function, types: Sequence[Type]) -> Iterator[tuple[Overload, Type]]:
+        """The overloads that take these types, each with its result."""
         for overload in function.overloads:
             bound: dict[str, Type] = {}
             if len(overload.parameters) == len(types) and all(
                 self.accepts(wanted, found, bound) for wanted, found in zip(overload.parameters, types, strict=True)
             ):
-                results.append(_substitute(overload.result, bound))
-        if not results:
-            return None
-        return results[0] if results.count(results[0]) == len(results) else DYN
+                yield overload, _substitute(overload.result, bound)
 
     def check_choices(self, node: Node, types: list[Type]) -> None:
         """Report a literal that is compared with an enumerated string, which can never hold it."""

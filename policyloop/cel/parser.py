@@ -8,11 +8,13 @@ from typing import Any
 
 from policyloop.cel import lexer
 from policyloop.cel.errors import CelError, Problem
+from policyloop.cel.functions import FUNCTIONS
 from policyloop.cel.limits import MAX_SOURCE_CHARS
 from policyloop.cel.tree import Node, Span, problem_at
 from policyloop.cel.values import TYPE_NAMES
 
 MACROS = {"all": (2,), "exists": (2,), "exists_one": (2,), "filter": (2,), "map": (2, 3)}  # how many arguments
+_NAMESPACES = ("lists.", "math.", "sets.", "strings.")
 _KEYWORDS = {"true": True, "false": False, "null": None}
 _RESERVED = {
     *("as", "break", "const", "continue", "else", "for", "function", "if", "import"),
@@ -81,6 +83,10 @@ def _inside(span: Span) -> Span:
 def _arguments(parts: Parts) -> tuple[Node, ...]:
     """The arguments among a rule's parts."""
     return next((part for part in parts if isinstance(part, tuple)), ())
+
+
+def _is_method(name: str) -> bool:
+    return name in MACROS or f".{name}" in FUNCTIONS
 
 
 def _invalid(token: Span, span: Span, name: str, message: str, help: str) -> Node:
@@ -194,7 +200,9 @@ class _Builder:
         )
         qualified = f"{target.value}.{name}" if target.kind == "name" else ""
         names_variable = bool(arguments) and arguments[0].kind == "name"
-        if qualified == "strings.quote":
+        if qualified in ("math.least", "math.greatest") and len(arguments) > 2:
+            arguments = (Node("list", None, token, _cover(list(arguments)), arguments),)
+        if qualified in FUNCTIONS or (qualified.startswith(_NAMESPACES) and not _is_method(name)):
             return Node("call", qualified, token, span, arguments)
         if qualified == "cel.bind":
             if names_variable and len(arguments) == 3:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from policyloop.cel import steps
@@ -27,6 +28,7 @@ class Planner:
         self.frame = frame  # pays for the work done here
         self.watch = watch
         self.constants: dict[Step, Any] = {}
+        self.given: set[str] = set()
         self.slots = 0
         self.weight = 0
 
@@ -88,6 +90,12 @@ class Planner:
         if function is None:
             return steps.failure(unknown_function(node, search=False))
         arguments = self.plan_children(node, scope)
+        if node.overload:
+            function = replace(function, overloads=[node.overload], by_classes={})
+        if function.given:
+            self.given.update(function.given)
+            self.weight += 2 * len(arguments)
+            return steps.call_with_given(node, function, arguments)
         if function.shortcut and len(arguments) == 2 and arguments[1] in self.constants:
             second = self.constants[arguments[1]]
             with suppress(CelError):

@@ -42,7 +42,10 @@ class Program:
         # Results of these classes need no conversion and no check.
         self._ready = tuple(cls for cls in (bool, int, float, str) if conforms(cls(), expect) and not expect.choices)
         self.references = tuple(variable_paths(tree, type_names))
-        self.is_constant = self._run in planner.constants or not any(variable_paths(tree, frozenset()))
+        # The keys of the bindings that its functions read, such as `TRUSTED`.
+        self.given = frozenset(planner.given)
+        reads_nothing = not self.given and not any(variable_paths(tree, frozenset()))
+        self.is_constant = self._run in planner.constants or reads_nothing
 
     def __repr__(self) -> str:
         return f"Program({self.source!r})"

@@ -106,6 +106,20 @@ def call_with_constant(node: Node, function: Function, first: Step, second: obje
     return on_text if str in classes else on_others
 
 
+def call_with_given(node: Node, function: Function, arguments: Sequence[Step]) -> Step:
+    """A call whose answer depends on the run, as well as on its arguments."""
+
+    def step(bindings: Any, frame: Frame) -> Any:
+        values = [each(bindings, frame) for each in arguments]
+        try:
+            overload = function.by_classes.get(tuple(map(type, values))) or function.resolve(frame, *values)
+            return overload.run(frame, *map(bindings.get, function.given), *values)
+        except Exception as error:
+            raise node.blame(error) from error
+
+    return step
+
+
 def _apply(node: Node, function: Function, frame: Frame, *arguments: Any) -> Any:
     frame[0] -= 10
     try:

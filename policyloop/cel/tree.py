@@ -32,6 +32,7 @@ class Node:
     span: Span  # the whole subexpression
     children: Sequence["Node"] = ()
     depth: int = field(init=False, default=1)
+    overload: Any = field(init=False, default=None)  # of a call, where only the checker can tell which is meant
 
     def __post_init__(self) -> None:
         if self.children:

@@ -1,27 +1,58 @@
-"""The manual page is held to the code. `python -m tests.cel.test_cel_manual` rewrites its table of variables."""
+"""The manual page is held to the code. `python -m tests.cel.test_cel_manual` rewrites its tables."""
 
 import re
 from pathlib import Path
 
 from policyloop import cel
 from policyloop.cel.functions import FUNCTIONS
+from policyloop.cel.types import NUMBERS
 from policyloop.policy.variables import VARIABLES, PastCall
 
 PAGE = Path(__file__).parents[2] / "docs" / "expressions.md"
-TABLE = re.compile(r"(?<=<!-- variables -->\n).*(?=<!-- /variables -->)", re.DOTALL)
+
+
+def variables():
+    yield from ("| Variable | Type | Meaning |", "|---|---|---|")
+    for variable, cls in (VARIABLES | {"run.history[i]": PastCall}).items():
+        yield from field_rows(variable, cls)
+
+
+def field_rows(owner, cls):
+    for name, (kind, doc) in cel.fields(cls).items():
+        choices = f" One of {', '.join(f'`{choice}`' for choice in kind.choices)}." if kind.choices else ""
+        yield f"| `{owner}.{name}` | `{kind}` | {doc}{choices} |"
+
+
+def functions():
+    """A row for each function that is declared with a description."""
+    yield from ("| Function | Gives |", "|---|---|")
+    rows = {}
+    for function in FUNCTIONS.values():
+        for overload in function.overloads:
+            if overload.doc:
+                types = [general(each, function) for each in overload.parameters]
+                rows.setdefault((function.name, overload.doc), []).append(function.spell(types))
+    for (_, doc), calls in rows.items():
+        yield f"| {' '.join(dict.fromkeys(calls))} | {doc} |"
+
+
+def general(kind, function):
+    if kind.kind in NUMBERS and any(cel.DOUBLE in overload.parameters for overload in function.overloads):
+        return "number"
+    return {"list": "list", "parameter": "value"}.get(kind.kind, kind)
+
+
+TABLES = {"variables": variables, "functions": functions}
 
 
 def refreshed(page):
-    rows = ["| Variable | Type | Meaning |", "|---|---|---|"]
-    for variable, cls in (VARIABLES | {"run.history[i]": PastCall}).items():
-        for name, (kind, doc) in cel.fields(cls).items():
-            choices = f" One of {', '.join(f'`{choice}`' for choice in kind.choices)}." if kind.choices else ""
-            rows.append(f"| `{variable}.{name}` | `{kind}` | {doc}{choices} |")
-    before, after = TABLE.split(page)
-    return before + "\n".join(rows) + "\n" + after
+    for name, rows in TABLES.items():
+        before, after = re.split(rf"(?s)(?<=<!-- {name} -->\n).*(?=<!-- /{name} -->)", page)
+        page = before + "\n".join(rows()) + "\n" + after
+    return page
 
 
-def test_the_table_of_variables_is_current():
+def test_the_tables_are_current():
     page = PAGE.read_text(encoding="utf-8")
     assert page == refreshed(page), "run python -m tests.cel.test_cel_manual"
 

@@ -1,6 +1,18 @@
-"""Every operator and function. Each is declared once, for both the checker and the evaluator."""
+"""Every operator and function. Each is declared once, for the checker, the evaluator and the manual."""
 
-from policyloop.cel.functions import conversions, operators, strings, times
+from policyloop.cel.functions import (
+    addresses,
+    conversions,
+    lists,
+    maths,
+    operators,
+    paths,
+    strings,
+    times,
+    trust,
+    urls,
+)
 from policyloop.cel.functions.registry import FUNCTIONS, Function, Overload
 
-__all__ = ["FUNCTIONS", "Function", "Overload", "conversions", "operators", "strings", "times"]
+__all__ = ["FUNCTIONS", "Function", "Overload"]
+__all__ += ["addresses", "conversions", "lists", "maths", "operators", "paths", "strings", "times", "trust", "urls"]

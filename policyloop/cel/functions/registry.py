@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from policyloop.cel.errors import CelError, fault
+from policyloop.cel.errors import CelError, LimitError, fault
 from policyloop.cel.limits import CHARS_SCANNED_PER_STEP, STEPS_PER_ERROR, Frame, spend
 from policyloop.cel.types import Type
 from policyloop.cel.values import kind_of
@@ -24,6 +24,7 @@ class Overload:
     result: Type
     run: Run
     metered: bool  # `run` takes the frame first, and pays for its own work
+    doc: str = ""  # for the manual
 
 
 class Shortcut(NamedTuple):
@@ -41,16 +42,18 @@ class Function:
     name: str
     overloads: list[Overload] = field(default_factory=list)
     shortcut: Callable[[Frame, Any], Shortcut | None] | None = None
-    vet: Callable[[Frame, str], object] | None = None  # tries a last argument that is a string literal
+    vet: Callable[[Frame, str], object] | None = None  # tries an argument whose text is known before any run
+    vetted: slice = field(default_factory=lambda: slice(-1, None))  # which argument that is
+    given: tuple[str, ...] = ()  # keys of the bindings, whose values `run` takes after the frame. Absent is None
+    extra: tuple[str, str] | None = None  # a module that it needs, and the extra that installs it
+    by_element: bool = False  # its overloads differ in a list's element type, so the checker picks one
     by_classes: dict[tuple[type, ...], Overload] = field(default_factory=dict)
 
     def resolve(self, frame: Frame, *arguments: object) -> Overload:
         """The overload for these values, which `by_classes` then remembers."""
-        kinds = [kind_of(argument) for argument in arguments]
+        kinds = [type(each).__name__ if kind_of(each) == "struct" else kind_of(each) for each in arguments]
         for overload in self.overloads:
-            if len(overload.parameters) == len(kinds) and all(
-                wanted.kind in (kind, "parameter") for wanted, kind in zip(overload.parameters, kinds, strict=True)
-            ):
+            if len(overload.parameters) == len(kinds) and all(map(_takes, overload.parameters, kinds)):
                 self.by_classes[tuple(map(type, arguments))] = overload
                 return overload
         spend(frame, STEPS_PER_ERROR * 3)
@@ -82,14 +85,20 @@ class Function:
         return f"`{names[0]} {self.name} {names[1]}`" if len(names) == 2 else f"`{self.name}{names[0]}`"
 
 
+def _takes(wanted: Type, kind: str) -> bool:
+    return wanted.kind == "parameter" or kind == (wanted.name if wanted.kind == "struct" else wanted.kind)
+
+
 FUNCTIONS: dict[str, Function] = {}
 
 
-def declare(names: str, parameters: Sequence[Type], result: Type, run: Run, *, metered: bool = False) -> None:
+def declare(
+    names: str, parameters: Sequence[Type], result: Type, run: Run, *, metered: bool = False, doc: str = ""
+) -> None:
     """Add an overload under each name. A method's name starts with a dot, and its target is the first parameter."""
     for name in names.split():
         function = FUNCTIONS.setdefault(name, Function(name))
-        function.overloads.append(Overload(tuple(parameters), result, run, metered))
+        function.overloads.append(Overload(tuple(parameters), result, run, metered, doc))
 
 
 def costing(run: Run, steps: int = 4, chars_per_step: int = CHARS_SCANNED_PER_STEP) -> Run:
@@ -104,3 +113,21 @@ def costing(run: Run, steps: int = 4, chars_per_step: int = CHARS_SCANNED_PER_ST
         return run(*arguments)
 
     return metered
+
+
+def succeeds(read: Run) -> Run:
+    """A metered function that says whether `read`, another one, takes a value without an error."""
+
+    def test(frame: Frame, value: object) -> bool:
+        if not isinstance(value, str):
+            return False
+        try:
+            read(frame, value)
+        except LimitError:
+            raise
+        except CelError:
+            spend(frame, STEPS_PER_ERROR)
+            return False
+        return True
+
+    return test
