@@ -15,12 +15,14 @@ from policyloop.testing import (
     api_error,
     call,
     cut,
+    fallback,
     raw,
     reply,
     request_problem,
     stream_error,
     thinking,
 )
+from tests.support.blocks import SEARCH_RESULT, TOOL_REFERENCE, document, image, text
 
 MODEL = "claude-sonnet-5-6"
 USE = call("pay", id="a")
@@ -29,11 +31,8 @@ SEARCH = {"type": "server_tool_use", "id": "s", "name": "web_search", "input": {
 FOUND = {"type": "web_search_tool_result", "tool_use_id": "s", "content": []}
 PROGRAMMATIC = {**USE, "caller": {"type": "code_execution_20260120", "tool_id": "s"}}
 MARK = {"cache_control": {"type": "ephemeral"}}
+DRAFT_7 = "http://json-schema.org/draft-07/schema#"
 CLOSED = {"type": "object", "additionalProperties": False}
-
-
-def text(words):
-    return {"type": "text", "text": words}
 
 
 def chat(*contents, **fields):
@@ -143,23 +142,58 @@ def test_transport_faults():
         send(model)
 
 
+def giving(*blocks):
+    return chat([USE], [{**RESULT, "content": list(blocks)}])
+
+
+def strict(*fields):
+    """A request with one strict tool for each table of fields. None is required."""
+    return chat(tools=[tool(f"t{n}", strict=True, properties=each) for n, each in enumerate(fields)])
+
+
+def fields(count, **schema):
+    return {f"f{n}": schema for n in range(count)}
+
+
+THOUGHT = {"type": "thinking", "thinking": "hm", "signature": "EqQBCg"}
+MEMBER = {**USE, "toolset_name": "browser"}
+
 ILLEGAL = [
-    ("no tool_result", chat([USE], "and?")),
-    ("no tool_result", chat([USE]) | {"model": "claude-haiku-4-5"}),
-    ("must come first", chat([USE], [text("note"), RESULT])),
-    ("no tool_use", chat("ok", [RESULT])),
-    ("more than one", chat([USE], [RESULT, RESULT])),
-    ("is repeated", chat([USE, USE], [RESULT])),
-    ("is repeated", chat(*[[{**USE, "id": "toolu_1"}], [{**RESULT, "tool_use_id": "toolu_1"}]] * 2)),
+    ("without `tool_result`", chat([USE], "and?")),
+    ("without `tool_result`", chat([USE]) | {"model": "claude-haiku-4-5"}),
+    ("immediately after", chat([USE], [text("note"), RESULT])),
+    ("unexpected `tool_use_id`", chat("ok", [RESULT])),
+    ("single result", chat([USE], [RESULT, RESULT])),
+    ("must be unique", chat([USE, USE], [RESULT])),
+    ("must be unique", chat(*[[{**USE, "id": "toolu_1"}], [{**RESULT, "tool_use_id": "toolu_1"}]] * 2)),
     ("is_error", chat([USE], [{**RESULT, "is_error": True, "content": ""}])),
     ("is_error", chat([USE], [{**RESULT, "is_error": True, "content": [text("x"), {"type": "image"}]}])),
-    ("blank", chat([USE], [{**RESULT, "content": [text("")]}])),
-    ("blank", chat(" \n", "and?")),
-    ("blank", chat(system=[text("")])),
-    ("must not be empty", chat([], "and?")),
+    ("non-empty", giving(text(""))),
+    ("non-whitespace", giving(text(" "))),
+    ("non-empty", chat([THOUGHT, text(""), THOUGHT, text("so")], "and?")),
+    ("non-whitespace", chat(" \n", "and?")),
+    ("non-whitespace", chat(system=[text("")])),
+    ("non-empty content", chat([], "and?")),
     ("at least one", chat(messages=[])),
+    ("final block", chat([text("so"), THOUGHT], "and?")),
+    ("final block", chat([{"type": "redacted_thinking", "data": "x"}], "and?")),
+    ("search_result", giving(SEARCH_RESULT, text("note"))),
+    ("cannot be mixed", giving(TOOL_REFERENCE, text("note"))),
+    ("toolset_name", chat([MEMBER], [RESULT])),
+    ("toolset_name", chat([USE], [{**RESULT, "toolset_name": "browser"}])),
+    ("`tool_use` block cannot precede", chat([USE, fallback(), text("so")], [RESULT])),
+    ("`thinking` block cannot precede", chat([fallback(), THOUGHT, fallback(), text("so")], "and?")),
+    ("`server_tool_use` block cannot precede", chat([SEARCH, fallback(), text("so")], "and?")),
+    ("8000 pixels", giving(image(10, 8001))),
+    ("8000 pixels", chat("ok", [image(8001, 10, "jpeg")])),
+    ("2000 pixels", giving(image(2001, 10), *[image()] * 20)),
+    ("too many images", giving(*[image()] * 101)),
+    ("Input should be 'image/jpeg'", giving(image(media_type="image/bmp"))),
+    ("does not match", giving(image(format="jpeg", media_type="image/png"))),
+    ("exceeds 5 MB", giving(image(size=4 * 2**20))),
+    ("application/pdf", giving(document(media_type="text/csv"))),
     ("cache_control", chat("ok", [text("x") | MARK] * 2, system=[text("s") | MARK], tools=[tool() | MARK], **MARK)),
-    ("forced", chat(tools=[tool()], tool_choice={"type": "any"})),
+    ("not supported for this model", chat(tools=[tool()], tool_choice={"type": "any"})),
     ("prefill", chat("The answer is")),
     ("unresolved", chat([SEARCH, USE], [RESULT, text("note")])),
     ("unresolved", chat([SEARCH], "stop there")),
@@ -167,15 +201,24 @@ ILLEGAL = [
     ("container", chat([PROGRAMMATIC], [RESULT])),
     ("name", chat(tools=[tool("files.read")])),
     ("unique", chat(tools=[tool(), tool()])),
-    ("root", chat(tools=[tool(anyOf=[])])),
-    ("at most 20", chat(tools=[tool(f"t{n}", strict=True) for n in range(21)])),
-    ("minimum", chat(tools=[tool(strict=True, properties={"n": {"minimum": 1}})])),
+    ("top level", chat(tools=[tool(anyOf=[])])),
+    ("Property keys", chat(tools=[tool(properties={"$filter": {}})])),
+    ("Property keys", chat(tools=[tool(properties={"a": {"items": {"properties": {"b" * 65: {}}}}})])),
+    ("2020-12", chat(tools=[tool(properties={"pair": {"items": [{}, {}]}}, **{"$schema": DRAFT_7})])),
+    ("2020-12", chat(tools=[tool(properties={"n": {"minimum": 0, "exclusiveMinimum": True}})])),
+    ("Too many strict tools", strict(*[{}] * 21)),
+    ("optional parameters", strict(fields(12, type="string"), fields(13, type="string"))),
+    ("union types", strict(fields(8, type=["string", "null"]), fields(9, anyOf=[{"type": "null"}]))),
+    ("minimum", strict({"n": {"minimum": 1}})),
+    ("uniqueItems", strict({"tags": {"type": "array", "uniqueItems": True}})),
+    ("format", strict({"file": {"type": "string", "format": "path"}})),
+    ("type", strict({"anything": {}})),
     ("not closed", chat(tools=[tool(strict=True, additionalProperties=True)])),
-    ("recursion", chat(tools=[tool(strict=True, properties={"next": {"$ref": "#"}})])),
+    ("recursion", strict({"next": {"$ref": "#"}})),
 ]
 
 
-@pytest.mark.parametrize(("reason", "body"), ILLEGAL)
+@pytest.mark.parametrize(("reason", "body"), ILLEGAL, ids=[reason for reason, _ in ILLEGAL])
 def test_what_the_api_refuses_is_refused_and_takes_no_step(reason, body):
     model = ScriptedModel(["step"])
     with pytest.raises(anthropic.BadRequestError, match=reason):
@@ -194,6 +237,16 @@ def test_what_the_api_refuses_is_refused_and_takes_no_step(reason, body):
         chat([PROGRAMMATIC], [RESULT], container="c"),
         chat(tools=[tool()], tool_choice={"type": "any"}, model="claude-sonnet-4-20250514"),
         chat(tools=[tool(strict=True, properties={"minimum": {"type": "integer"}})]),
+        chat(tools=[tool(properties={"a.b-c": {"default": {"properties": {"$": 1}}}}, **{"$schema": DRAFT_7})]),
+        chat(tools=[{"type": "browser_toolset_20260801"}, {"type": "computer_toolset_20260801"}]),
+        strict(fields(16, type=["string", "null"]), fields(8, type="string", format="date")),
+        chat([MEMBER], [{**RESULT, "toolset_name": "browser"}]),
+        chat([text(" "), USE], [RESULT]),
+        chat([THOUGHT, text(" "), THOUGHT, text("so")], "and?"),
+        chat([text("Well"), SEARCH, FOUND, fallback(), THOUGHT, USE], [RESULT]),
+        giving(SEARCH_RESULT, SEARCH_RESULT),
+        giving(*[image(8000, 8000)] * 20),
+        giving(*[image(2000, 2000, format) for format in ("png", "jpeg", "gif", "webp")] * 25),
     ],
 )
 def test_legal_neighbours_pass(body):
@@ -204,6 +257,40 @@ def test_an_oversized_request_is_a_413():
     with pytest.raises(anthropic.APIStatusError) as caught:
         send(ScriptedModel(["ok"]), chat(system="x" * 2**25))
     assert caught.value.status_code == 413
+
+
+def test_a_gateway_has_its_own_limits():
+    model = ScriptedModel(["ok"], max_request_bytes=1000, top_level_cache=False)
+    with pytest.raises(anthropic.APIStatusError, match="maximum size"):
+        send(model, chat(system="x" * 1000))
+    with pytest.raises(anthropic.BadRequestError, match="cache_control: Extra inputs"):
+        send(model, chat(**MARK))
+    assert send(model, chat(system=[text("s") | MARK])).content[0].text == "ok"
+
+
+@both_ways
+def test_a_context_window_bounds_the_prompt_and_the_reply(stream):
+    model = ScriptedModel(["ok", "long " * 2000], context_window=2000)
+    with pytest.raises(anthropic.BadRequestError, match=r"prompt is too long: 20\d\d tokens > 2000 maximum"):
+        send(model, chat(system="x" * 8000), stream)
+    assert send(model, chat("ok", [image(size=100_000)]), stream).stop_reason == "end_turn"
+    assert send(model, stream=stream).stop_reason == "model_context_window_exceeded"
+
+
+@both_ways
+def test_a_blank_block_between_thoughts_must_keep_its_place(stream):
+    model = ScriptedModel(lambda request: [thinking("a"), "", thinking("b"), USE])
+    first, _, second, use = [block.to_dict() for block in send(model, stream=stream).content]
+    assert send(model, chat([first, text(" "), second, use], [RESULT])).stop_reason == "tool_use"
+    assert send(model, chat([use], [RESULT])).stop_reason == "tool_use"
+    with pytest.raises(anthropic.BadRequestError, match=r"messages\.1\.content\.1: Invalid `signature`"):
+        send(model, chat([first, second, use], [RESULT]))
+
+
+def test_thinking_after_a_fallback_is_good_without_what_was_declined():
+    model = ScriptedModel(lambda request: [thinking("a"), call("pay"), fallback(), thinking("b"), USE])
+    content = [block.to_dict() for block in send(model).content]
+    assert send(model, chat(content[2:], [RESULT])).stop_reason == "tool_use"
 
 
 @both_ways

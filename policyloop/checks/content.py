@@ -5,6 +5,8 @@ from typing import Any
 Json = dict[str, Any]
 Content = str | list[Json]
 
+SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
+THINKING = ("thinking", "redacted_thinking")
 MAX_BASE64_CHARS = {"image": 5 * 2**20, "document": 24 * 2**20}  # one larger would make the history unsendable
 
 

@@ -24,10 +24,10 @@ def test_a_result_is_cut_only_past_its_cap():
     assert "characters cut" in returning("x" * 100_001)
 
 
-@pytest.mark.parametrize("kind", ["image", "document"])
-def test_an_attachment_is_left_out_only_past_its_size(kind):
+@pytest.mark.parametrize(("kind", "media_type"), [("image", "image/png"), ("document", "application/pdf")])
+def test_an_attachment_is_left_out_only_past_its_size(kind, media_type):
     for extra, expected in [(0, kind), (1, "text")]:
-        source = {"type": "base64", "media_type": "x/y", "data": "A" * (MAX_BASE64_CHARS[kind] + extra)}
+        source = {"type": "base64", "media_type": media_type, "data": "A" * (MAX_BASE64_CHARS[kind] + extra)}
         assert returning([{"type": kind, "source": source}])[0]["type"] == expected
 
 
