@@ -24,6 +24,7 @@ except ImportError as error:
 MAX_TOOL_NAMES = 500
 MAX_CONTENT_CHARS = 10_000
 _OTHER = "_OTHER"
+_PROVIDERS = {"aws": "aws.bedrock", "google": "gcp.vertex_ai"}
 
 
 class OpenTelemetry:
@@ -68,7 +69,7 @@ class _Run:
         attributes = {
             **self._agent,
             "gen_ai.operation.name": "invoke_agent",
-            "gen_ai.provider.name": "anthropic",
+            "gen_ai.provider.name": _PROVIDERS.get(session.prices.provider, "anthropic"),
             "gen_ai.request.model": session.request.get("model"),
             "gen_ai.conversation.id": session.referee.memory.conversation_id,
             "policyloop.run_id": session.referee.run_id,

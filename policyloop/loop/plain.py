@@ -12,6 +12,7 @@ from pydantic_core import to_jsonable_python
 
 from policyloop.checks.content import Content, Json, sendable
 from policyloop.checks.schema import too_deep
+from policyloop.loop.keywords import check_keywords
 
 NO_OUTPUT = "(no output)"
 
@@ -34,15 +35,22 @@ def copied(value: Json) -> Json:
 
 def plain_messages(messages: Iterable[Any]) -> list[Json]:
     result = plain(messages)
-    if isinstance(result, list) and all(
-        isinstance(each, dict) and {"role", "content"} <= each.keys() for each in result
-    ):
-        return result
-    raise TypeError('messages must be a list such as [{"role": "user", "content": "..."}]')
+    if not isinstance(result, list) or not all(map(_is_message, result)):
+        raise TypeError('messages must be a list such as [{"role": "user", "content": "..."}]')
+    for message in result:
+        message.setdefault("content", [])  # which the API takes as it takes none
+    return result
+
+
+def _is_message(value: Any) -> bool:
+    if not isinstance(value, dict) or "role" not in value:
+        return False
+    return "content" in value or (value["role"] == "system" and bool(value.get("output_config")))
 
 
 def plain_request(keywords: Json) -> Json:
     given = {name: value for name, value in keywords.items() if type(value).__name__ not in ("Omit", "NotGiven")}
+    check_keywords(given)
     as_given = {name: given.pop(name) for name in _NOT_JSON if name in given}
     return {**plain(given), **as_given}
 

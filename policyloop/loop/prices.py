@@ -1,5 +1,6 @@
 """Dollars for tokens: a policy's own `[prices]`, or else the list prices that ship with genai-prices."""
 
+import re
 from collections.abc import Mapping
 from datetime import UTC, date, datetime, time
 from functools import lru_cache
@@ -9,6 +10,10 @@ from policyloop.core.usage import Charge
 
 _TOKEN_RATES = ("input_mtok", "output_mtok", "cache_read_mtok", "cache_write_mtok", "cache_write_1h_mtok")
 _PROVIDERS = {"Bedrock": "aws", "Vertex": "google"}
+# On every token's price, and not on a search's.
+_GEO_FACTORS = {"us": 1.1}
+_TIER_FACTORS = {"batch": 0.5}
+_VERSION = re.compile(r"claude-([a-z]+(?:-\d\d?\b)+|(?:\d-)+[a-z]+)")
 
 
 def provider_of(client: object) -> str:
@@ -17,30 +22,48 @@ def provider_of(client: object) -> str:
 
 
 class Prices:
-    def __init__(self, own: Mapping[str, Mapping[str, float]], provider: str, model: str) -> None:
-        """`model` is the one asked for. A reply may name another, which counts if it has a price."""
-        self._own, self._provider, self._model = own, provider, model
+    def __init__(self, own: Mapping[str, Mapping[str, float]], provider: str, model: str, geo: str = "") -> None:
+        """`model` and `geo` are what the run asks for. They hold for a charge that does not name its own."""
+        self._own, self.provider, self._model, self._geo = own, provider, model, geo
 
     def __call__(self, charge: Charge) -> float:
-        rates = self._rates(charge.model, charge.speed) or self._rates(self._model, charge.speed)
+        rates = self._rates(charge.model, charge.speed)
         if not rates:
             raise LookupError(f"no price is known for the model {self._model or charge.model}")
         size = charge.input + charge.cache_read + charge.cache_write
         counts = (charge.input, charge.output, charge.cache_read, charge.cache_write - charge.cache_write_1h)
-        dollars = charge.web_searches * _rate(rates.get("web_searches_kcount") or 0, size) / 1e3
+        dollars = 0.0
         for name, count in zip(_TOKEN_RATES, (*counts, charge.cache_write_1h), strict=True):
             fallback = rates.get("cache_write_mtok") if name == "cache_write_1h_mtok" else None
             rate = next(each for each in (rates.get(name), fallback, rates.get("input_mtok"), 0) if each is not None)
             dollars += count * _rate(rate, size) / 1e6
-        return dollars
+        dollars *= _GEO_FACTORS.get(charge.inference_geo or self._geo, 1) * _TIER_FACTORS.get(charge.service_tier, 1)
+        return dollars + charge.web_searches * _rate(rates.get("web_searches_kcount") or 0, size) / 1e3
 
     def are_loaded(self) -> bool:
         return self._model in self._own or _listed.cache_info().currsize > 0
 
-    def _rates(self, model: str, speed: str) -> Mapping[str, Any] | None:
-        if model in self._own or self._model in self._own:  # an own price for an alias holds for its dated id too
-            return self._own.get(model) or self._own[self._model]
-        return _listed(model, self._provider, speed, datetime.now(UTC).date()) if model else None
+    def _rates(self, served: str, speed: str) -> Mapping[str, Any] | None:
+        """A reply names the model that was asked for, in its own way, or else a fallback or an advisor."""
+        asked = self._model
+        if served in self._own:
+            return self._own[served]
+        if not _version(served) or not _version(asked):  # such as a gateway's alias, or an ARN
+            return self._own.get(asked) or self._listed(served, speed) or self._listed(asked, speed)
+        if _version(served) == _version(asked):  # only the name that was asked for tells a cloud's region
+            return self._own.get(asked) or self._listed(asked, speed) or self._listed(served, speed)
+        own = next((rates for name, rates in self._own.items() if _version(name) == _version(served)), None)
+        return own or self._listed(served, speed) or self._own.get(asked) or self._listed(asked, speed)
+
+    def _listed(self, model: str, speed: str) -> Mapping[str, Any] | None:
+        return _listed(model, self.provider, speed, datetime.now(UTC).date()) if model else None
+
+
+@lru_cache(maxsize=256)
+def _version(model: str) -> str:
+    """Such as `sonnet-4-5`, whatever the provider's prefix and the date. Empty for a name that holds none."""
+    found = _VERSION.search(model.replace(".", "-"))
+    return found[1].removesuffix("-0") if found else ""
 
 
 def _rate(price: Any, input_tokens: int) -> float:

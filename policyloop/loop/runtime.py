@@ -12,7 +12,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from contextvars import Context
+from contextvars import Context, copy_context
 from queue import Empty, SimpleQueue
 from typing import Any, Protocol, TypeVar
 
@@ -21,6 +21,8 @@ from policyloop.loop.workers import WORKERS, Ended, caught
 
 T = TypeVar("T")
 Step = Coroutine[Any, Any, T]
+Report = Callable[[T], Awaitable[None]]
+Work = Callable[[Report[Any] | None], Step[T]]
 
 
 class Clock(Protocol):
@@ -74,8 +76,11 @@ class Runtime(ABC):
         """A cancellation meanwhile is raised only afterwards."""
 
     @abstractmethod
-    async def within(self, seconds: float, step: Step[T]) -> T:
-        """Raise TimeoutError if the step takes longer, where it can be interrupted."""
+    async def within(self, seconds: float, work: Work[T], on_report: Report[Any] | None) -> T:
+        """Raise TimeoutError if the work takes longer, whatever it waits for.
+
+        The work may run on another thread, so it must leave the run alone. What it reports is heard on this one.
+        """
 
     @abstractmethod
     async def resolve(self, value: Any) -> Any:
@@ -114,8 +119,30 @@ class SyncRuntime(Runtime):
     async def to_the_end(self, step: Step[T]) -> T:
         return await step
 
-    async def within(self, seconds: float, step: Step[T]) -> T:
-        return await step
+    async def within(self, seconds: float, work: Work[T], on_report: Report[Any] | None) -> T:
+        # A blocking read cannot be interrupted, and a server can keep one alive. So a worker does the waiting.
+        deadline, context = time.monotonic() + seconds, copy_context()
+        inbox: SimpleQueue[Any] = SimpleQueue()
+
+        async def relay(report: object) -> None:
+            inbox.put(report)
+
+        try:
+            future = WORKERS.submit(lambda: context.run(drive, work(relay if on_report else None)))
+        except RuntimeError:  # no thread can be started, as when the interpreter is exiting
+            return await work(on_report)
+        future.add_done_callback(inbox.put)
+        try:
+            while (report := _next_by(deadline, inbox)) is not future:
+                assert on_report is not None
+                await on_report(report)
+        finally:
+            future.cancel()
+        value: T
+        value, failure = future.result()
+        if failure:
+            raise failure
+        return value
 
     async def resolve(self, value: Any) -> Any:
         return value
@@ -177,9 +204,9 @@ class AsyncRuntime(Runtime):
     async def to_the_end(self, step: Step[T]) -> T:
         return await _awaited_out(asyncio.ensure_future(step))
 
-    async def within(self, seconds: float, step: Step[T]) -> T:
+    async def within(self, seconds: float, work: Work[T], on_report: Report[Any] | None) -> T:
         async with asyncio.timeout(None if seconds == math.inf else seconds):
-            return await step
+            return await work(on_report)
 
     async def resolve(self, value: Any) -> Any:
         return await value
@@ -190,6 +217,14 @@ class AsyncRuntime(Runtime):
 
     async def _finish(self, step: Step[Ended], context: Context, timeout: float) -> Ended | None:
         return await self.wait(asyncio.create_task(step, context=context), timeout)
+
+
+def _next_by(deadline: float, inbox: SimpleQueue[T]) -> T:
+    seconds = deadline - time.monotonic()
+    if seconds > 0:
+        with suppress(Empty):
+            return inbox.get(timeout=None if seconds == math.inf else seconds)
+    raise TimeoutError
 
 
 async def _awaited_out(future: asyncio.Future[T]) -> T:

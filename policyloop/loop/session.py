@@ -78,7 +78,9 @@ class Session:
         """`earlier` lends its memory of calls. A run that `resumes` it takes over its id and its spend too."""
         self.policy, self.runtime, self.request = policy, runtime, host.request
         self.toolbox = Toolbox(host.tools, policy)
-        self.prices = Prices(policy.prices, host.provider, str(self.request.get("model", "")))
+        self.prices = Prices(
+            policy.prices, host.provider, str(self.request.get("model", "")), self.request.get("inference_geo") or ""
+        )
         self.has_begun = False  # until then there is nothing to store
         self.wants_summary = False  # the next reply is the forced summary
         self.has_acted = False  # until then, an error from the API is a mistake of set-up

@@ -15,6 +15,11 @@ class Assembly:
         self._blocks: dict[int, Json] = {}
         self._pieces: defaultdict[tuple[int, str], list[str]] = defaultdict(list)
         self._is_whole = False
+        self.has_dropped_text = False  # text that `take` returned is not in the message
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self._message)
 
     def take(self, event: Json) -> str:
         """Returns the text that the event adds, if any."""
@@ -30,6 +35,10 @@ class Assembly:
                 block.update((name, value) for name, value in delta.items() if name != "type")
         elif kind == "content_block_start":
             self._blocks[event["index"]] = event["content_block"]
+            if event["content_block"].get("type") == "fallback":
+                self._message["model"] = event["content_block"]["to"]["model"]
+        elif kind == "content_block_stop" and event.get("incomplete"):
+            self._drop(event["index"])
         elif kind == "message_start":
             self._message = event["message"]
             self._blocks = dict(enumerate(self._message.get("content") or ()))
@@ -40,6 +49,12 @@ class Assembly:
             self._is_whole = True
         return ""
 
+    def _drop(self, index: int) -> None:
+        """Leave out a block that was cut. The next block takes its index."""
+        self.has_dropped_text |= self._blocks.pop(index).get("type") == "text"
+        for key in _PIECES.values():
+            self._pieces.pop((index, key), None)
+
     def broken(self) -> Json:
         """The message as one that was cut: there is nothing to use, but what it cost."""
         return {**self._message, "content": [], "stop_reason": None}
@@ -47,6 +62,8 @@ class Assembly:
     def message(self) -> Json:
         if not self._is_whole:
             return self.broken()
+        # What comes before a fallback is the declining model's. It may be cut, and none of its calls is run.
+        handover = max((index for index, block in self._blocks.items() if block.get("type") == "fallback"), default=0)
         for (index, key), pieces in self._pieces.items():
             block, text = self._blocks[index], "".join(pieces)
             if key != "partial_json":
@@ -55,7 +72,9 @@ class Assembly:
                 try:
                     block["input"] = json.loads(text)
                 except ValueError:
-                    if self._message.get("stop_reason") == "tool_use":
+                    if index < handover:
+                        del self._blocks[index]
+                    elif self._message.get("stop_reason") == "tool_use":
                         return self.broken()
         return {**self._message, "content": [self._blocks[index] for index in sorted(self._blocks)]}
 

@@ -19,6 +19,9 @@ from policyloop.policy.variables import Effect
 
 MAX_STRICT_TOOLS = 20
 _NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
+# Types that the API defines, and that the caller must run.
+_CLIENT_TYPE = re.compile(r"custom|(bash|computer|memory|text_editor|wait)_\d{8}")
+_CLIENT_TOOLSET = re.compile(r"\w+_toolset_\d{8}")
 
 
 class Tool:
@@ -46,6 +49,7 @@ class Tool:
         given = {"name": name, "description": description, "input_schema": input_schema, "effect": effect}
         fields = {**declared(fn), **fields, **{key: value for key, value in given.items() if value is not None}}
         name, description, input_schema, effect = (fields.pop(key, None) for key in given)
+        _refuse_toolset(fields)
         self.fn = fn
         self.effect = effect
         self.name = name or str(getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__))
@@ -131,13 +135,29 @@ def as_tool(value: Any) -> Tool | Json:
             tool.validate = partial(call_violations, fn)
         return tool
     if isinstance(value, Mapping):
-        if "input_schema" in value:
-            raise ValueError(f"the tool {value.get('name')} has no function: pass Tool(fn, **definition)")
-        definition: Json = plain(value)
-        return definition
+        return _server_tool(value)
     if callable(value):
         return Tool(value)
+    if hasattr(value, "to_dict"):  # one of the SDK's models of a definition
+        return _server_tool(value.to_dict())
     raise TypeError(f"a tool is a function, a Tool, a @beta_tool or a server tool's dict, not {type(value).__name__}")
+
+
+def _server_tool(given: Mapping[str, Any]) -> Json:
+    _refuse_toolset(given)
+    if "input_schema" in given or _CLIENT_TYPE.fullmatch(given.get("type") or "custom"):
+        raise ValueError(f"the tool {given.get('name')} has no function: pass Tool(fn, **definition)")
+    definition: Json = plain(given)
+    return definition
+
+
+def _refuse_toolset(definition: Mapping[str, Any]) -> None:
+    """A toolset's members have no definitions and may share a name, so a policy could not tell them apart."""
+    if _CLIENT_TOOLSET.fullmatch(kind := definition.get("type") or ""):
+        raise ValueError(
+            f"a run cannot take the toolset {kind}: pass each action as a tool of its own,"
+            ' or use Tool(fn, name="computer", type="computer_20251124", ...)'
+        )
 
 
 def is_tool_of(module: ModuleType, value: object) -> bool:

@@ -195,6 +195,8 @@ class Replayer(Rehearsal):
             "cache_creation": {"ephemeral_1h_input_tokens": charge.cache_write_1h},
             "server_tool_use": {"web_search_requests": charge.web_searches},
             "speed": charge.speed,
+            "inference_geo": charge.inference_geo,
+            "service_tier": charge.service_tier,
             "iterations": [{"input_tokens": request.context_tokens}],
         }
         return {"model": charge.model, "usage": usage}

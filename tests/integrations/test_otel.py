@@ -12,6 +12,7 @@ from opentelemetry.trace import StatusCode
 from policyloop import Tool, ToolError
 from policyloop.integrations import otel
 from policyloop.testing import ScriptedModel, api_error, call, cut, stream_error
+from tests.integrations.test_clouds import Cloud
 from tests.support.runs import MODEL, READS, TASK, Shop, engine_for, rule
 
 REQUEST = {"model": MODEL, "max_tokens": 9, "messages": TASK}
@@ -183,3 +184,10 @@ def test_a_mistake_of_set_up_ends_its_span(run, traces):
     with pytest.raises(anthropic.AuthenticationError):
         run([api_error(401)], engine=traces.engine())
     assert traces.named(AGENT)[0].attributes["error.type"] == "AuthenticationError"
+
+
+@pytest.mark.parametrize(("cloud_name", "provider"), [("Bedrock", "aws.bedrock"), ("Vertex", "gcp.vertex_ai")])
+def test_a_span_names_the_cloud_as_its_provider(cloud_name, provider):
+    traces, cloud = Traces(), Cloud(cloud_name, ["Done."])
+    traces.engine().run(cloud.client(), **cloud.task)
+    assert [span.attributes["gen_ai.provider.name"] for span in traces.ended if span.name == AGENT] == [provider]
