@@ -233,7 +233,7 @@ class PolicyFile(TypedDict, total=False):
     extends: Annotated[
         list[Name],
         BeforeValidator(lambda value: [value] if isinstance(value, str) else value, str | list[str]),
-        _about("builtin:strict, builtin:coding or relative paths, merged left to right over builtin:default."),
+        _about("builtin:strict, builtin:coding, builtin:safe-shell or paths, merged in order over builtin:default."),
     ]
     disable: Annotated[list[Name], _about("The ids of inherited rules to drop.")]
     params: Annotated[dict[str, Annotated[Any, AfterValidator(_plain)]], _about("Named constants for expressions.")]

@@ -5,6 +5,8 @@ from pathlib import Path
 
 from policyloop import cel
 from policyloop.cel.functions import FUNCTIONS
+from policyloop.cel.functions.queries import SQL
+from policyloop.cel.shell.facts import Command, Redirect
 from policyloop.cel.types import NUMBERS
 from policyloop.policy.variables import VARIABLES, PastCall
 
@@ -42,7 +44,18 @@ def general(kind, function):
     return {"list": "list", "parameter": "value"}.get(kind.kind, kind)
 
 
-TABLES = {"variables": variables, "functions": functions}
+def commands():
+    yield from ("| Field | Type | Meaning |", "|---|---|---|")
+    yield from field_rows("c", Command)
+    yield from field_rows("c.redirects[i]", Redirect)
+
+
+def queries():
+    yield from ("| Field | Type | Meaning |", "|---|---|---|")
+    yield from field_rows("sql(text)", SQL)
+
+
+TABLES = {"variables": variables, "functions": functions, "commands": commands, "queries": queries}
 
 
 def refreshed(page):
