@@ -14,14 +14,22 @@ from policyloop.policy.layers import DEFAULT, Layers
 from policyloop.policy.loader import assemble
 from policyloop.policy.source import Place, Source
 from policyloop.policy.variables import Effect
+from policyloop.store import check_target
+from policyloop.tooling.lint.names import unknown_tools
 from policyloop.tooling.lint.rules import dead_rules
+from policyloop.tooling.lint.texts import text_findings
 from policyloop.tooling.lint.tools import Schemas, tool_findings
 
 # What only lint reports. An error that keeps a policy from loading cannot be silenced.
 SILENCEABLE = (
+    "backspace",
+    "bad-argument",
+    "bad-target",
     "credential",
     "impossible-input",
+    "impossible-text",
     "never-matches",
+    "regex-as-text",
     "retries-exceed-duration",
     "shadowed-rule",
     "strict-schema",
@@ -34,6 +42,7 @@ SILENCEABLE = (
     "unused-retry-class",
 )
 
+_VARIABLE_LOGIN = re.compile(r"://[^/@]*\$\{[^/@]*@")
 _IGNORE = re.compile(r"policyloop:\s*ignore(-file)?\[([^]]*)\]", re.IGNORECASE)
 # A key such as `api_key` or `expired-token` holds no secret if its value is a table, a bool or a sentence.
 _NO_SECRET_ASSIGNED = re.compile(r"""=(?= *(?:[{[]|true\b|false\b|"[^" ]++ [^" ]++ |'[^' ]++ [^' ]++ ))""")
@@ -60,16 +69,36 @@ def lint(
     extended = {file for _, _, policy in drafts for file in policy.files[:-1]}
     idle = _in_every_policy([(policy, [*dead_rules(policy), *_unused(draft)]) for _, draft, policy in drafts])
     for path, draft, policy in drafts:
-        extra = [*idle, *_slow_retries(draft, policy)]
+        extra = [*idle, *_slow_retries(draft, policy), *text_findings(draft), *_bad_targets(draft)]
         if tools is not None:  # A base may leave effects to the policies that extend it.
             found = tool_findings(draft, replace(policy, declared_effects=effects or {}), tools)
             extra += (finding for finding in found if finding.name != "undeclared-effect" or path not in extended)
+            extra += unknown_tools(draft, policy, tools, extended | _locked(draft))
         findings += draft.findings
         for layer in draft.layers:
             if layer.source.file == path or not layer.source.file.startswith("builtin:"):
                 own = [finding for finding in extra if finding.file == layer.source.file]
                 findings += _unsilenced([*own, *_credentials(layer.source)], layer.source, ignore)
     return in_order(map(_without_credentials, findings))
+
+
+def _locked(draft: Draft) -> set[str]:
+    return {layer.source.file for layer in draft.layers if layer.data.get("locked")}
+
+
+def _bad_targets(draft: Draft) -> Iterator[Finding]:
+    """Lint may run without the service's variables and drivers, so what depends on those is not judged."""
+    for name in draft.layers.merged("dlq"):
+        setting = draft.layers.merged("dlq", name).get("url")
+        if setting is None:
+            continue
+        url = _VARIABLE_LOGIN.sub("://login@", setting.value)
+        try:
+            if "${" not in url:
+                check_target(url)
+        except ValueError as error:
+            if "pip install" not in str(error):
+                yield setting.place.finding("bad-target", str(error), "an engine would not start with this URL")
 
 
 def _in_every_policy(found: list[tuple[Policy, list[Finding]]]) -> list[Finding]:

@@ -10,13 +10,13 @@ from policyloop.policy import Finding, Policy, globs
 from policyloop.policy.draft import Draft
 from policyloop.policy.expressions import Expression
 from policyloop.policy.source import Place, dotted
+from policyloop.tooling.lint.names import TOOL_NAME, past_calls
 from policyloop.tooling.lint.rules import comparison, conjuncts
 
 Schema = dict[str, Any]
 Schemas = dict[str, Schema | None]  # by tool name. A tool that the API defines has none
 
 _INPUT: tuple[str, ...] = ("call", "input")
-_TOOL_NAME = ("tool", "name")
 _JSON_TYPES = {str: {"string"}, bool: {"boolean"}, int: {"integer", "number"}, float: {"integer", "number"}}
 _SCALARS = ("string", "boolean", "integer", "number", "null")
 
@@ -39,16 +39,6 @@ def schemas_of(definitions: Any) -> Schemas:
 
 
 def tool_findings(draft: Draft, policy: Policy, schemas: Schemas) -> Iterator[Finding]:
-    live = {rule.place for rule in policy.rules}
-    disabled = {name for layer in draft.layers for name in layer.data.get("disable", ())}
-    for layer in draft.layers:
-        for pattern, setting in layer.settings("tools").items():
-            yield from _check_pattern(pattern, setting.place, schemas, on_key=True)
-        for index, rule in enumerate(layer.data.get("rules", ())):
-            place = layer.source.at("rules", index)
-            if place in live or rule.get("id") not in disabled:
-                for position, pattern in enumerate(rule.get("tools", ())):
-                    yield from _check_pattern(pattern, place.at("tools", position), schemas)
     for pattern, settings in policy.patterns.items():
         for setting in filter(None, map(settings.get, ("fingerprint.ignore", "fingerprint.only"))):
             for index, path in enumerate(each.split(".") for each in setting.value):
@@ -60,12 +50,6 @@ def tool_findings(draft: Draft, policy: Policy, schemas: Schemas) -> Iterator[Fi
     for name, schema in schemas.items():
         if schema is not None:
             yield from _check_settings(name, schema, policy, list(draft.layers)[-1].source.at("tools"))
-
-
-def _check_pattern(pattern: str, place: Place, schemas: Schemas, *, on_key: bool = False) -> Iterator[Finding]:
-    if not _matching([pattern], schemas):
-        message = f"no tool {'matches' if globs.is_glob(pattern) else 'is called'} `{pattern}`"
-        yield place.finding("unknown-tool", message, suggest(pattern, schemas), on_key=on_key)
 
 
 def _check_settings(name: str, schema: Schema, policy: Policy, tools_table: Place) -> Iterator[Finding]:
@@ -87,10 +71,7 @@ def _check_expression(expression: Expression, schemas: Schemas) -> Iterator[Find
     tools = _matching(expression.tools, schemas)
     for names in named:
         tools = {name: tools[name] for name in names if name in tools}
-    past_calls = [node.children[1].value for node in nodes if _goes_over_history(node)]
-
-    yield from _unknown_tools(expression, nodes, schemas, [_TOOL_NAME, *((name, "tool") for name in past_calls)])
-    inputs: dict[tuple[str, ...], Schemas] = {(name, "input"): schemas for name in past_calls}
+    inputs: dict[tuple[str, ...], Schemas] = {(name, "input"): schemas for name in past_calls(nodes)}
     inputs[_INPUT] = tools
     for node in nodes:
         owners, field = inputs.get(node.path[:2]), node.path[2:]
@@ -107,27 +88,8 @@ def _check_expression(expression: Expression, schemas: Schemas) -> Iterator[Find
 def _names_required(condition: Node) -> Iterator[list[str]]:
     """The names in each term that holds only for some tools, such as `tool.name in ["a", "b"]`."""
     for found in filter(None, map(comparison, conjuncts(condition))):
-        if (found.path, found.op) == (_TOOL_NAME, "==") and all(map(Node.is_text, found.operands)):
+        if (found.path, found.op) == (TOOL_NAME, "==") and all(map(Node.is_text, found.operands)):
             yield [name.value for name in found.operands]
-
-
-def _goes_over_history(node: Node) -> bool:
-    """`run.history.exists(c, ...)`, with or without filters in between."""
-    if node.kind != "macro":
-        return False
-    source = node.children[0]
-    return source.path == ("run", "history") or (source.value == "filter" and _goes_over_history(source))
-
-
-def _unknown_tools(
-    expression: Expression, nodes: list[Node], schemas: Schemas, paths: list[tuple[str, str]]
-) -> Iterator[Finding]:
-    for found in filter(None, map(comparison, nodes)):
-        if found.path in paths and found.op in ("==", "!="):
-            for name in found.operands:
-                if name.is_text() and name.value not in schemas:
-                    message = f"no tool is called `{name.value}`"
-                    yield expression.finding(name, "unknown-tool", message, suggest(name.value, schemas))
 
 
 def _impossible_inputs(expression: Expression, nodes: list[Node], tools: Schemas) -> Iterator[Finding]:
