@@ -57,3 +57,7 @@ class ToolError(Exception):
         self.status = int(status or 0)
         self.code = str(code or "")
         self.outcome_unknown = outcome_unknown
+
+
+class ReportedError(ToolError):
+    """A failure that reached us only as text, from an MCP server or a framework. Its wording is all that we know."""

@@ -6,7 +6,7 @@ from collections.abc import Coroutine, Mapping, Sequence
 from typing import Annotated, Any, NotRequired, Self
 
 from policyloop.checks.content import Json, blocks_of, sendable, text_of, with_note
-from policyloop.checks.fault import ToolError
+from policyloop.checks.fault import ReportedError
 from policyloop.core.call import interrupted
 from policyloop.core.decision import PendingCall
 from policyloop.engine import Engine
@@ -34,6 +34,8 @@ try:
     from langgraph.constants import CONFIG_KEY_CHECKPOINTER
     from langgraph.errors import GraphInterrupt
     from langgraph.types import Command, TracePolicy, interrupt, omit_payload
+
+    from policyloop.integrations.langchain_errors import original_errors
 except ImportError as error:
     raise ImportError("this needs LangChain: pip install 'policyloop[langchain]'") from error
 
@@ -153,15 +155,17 @@ class PolicyMiddleware(AgentMiddleware[PolicyState, Any, Any]):
         def taken(value: Any) -> Any:
             message = _answer(value, use["id"])
             if message and message.status == "error":
-                raise ToolError(message.text, kind="failed" if request.tool else "unknown_tool")
+                raise ReportedError(message.text, kind="failed" if request.tool else "unknown_tool")
             returned.append((value, message, content := result_content(_content(message) if message else None)))
             return content
 
         def job(input: Json) -> Any:
-            return taken(handler(request.override(tool_call={**asked, "args": input})))
+            with original_errors():
+                return taken(handler(request.override(tool_call={**asked, "args": input})))
 
         async def ajob(input: Json) -> Any:
-            return taken(await handler(request.override(tool_call={**asked, "args": input})))
+            with original_errors():
+                return taken(await handler(request.override(tool_call={**asked, "args": input})))
 
         def permit(question: PendingCall | None, is_behind: bool) -> bool | None:
             if is_behind:

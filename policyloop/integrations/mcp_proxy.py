@@ -204,7 +204,7 @@ class Proxy:
         meta = {"_meta": modern_meta(params)} if modern_meta(params) else {}
 
         async def list_from(link: Link) -> Json:
-            tools = await listed(lambda at: link.request("tools/list", {**meta, "cursor": at} if at else meta))
+            tools = await listed(lambda at: link.request("tools/list", meta if at is None else {**meta, "cursor": at}))
             self._runs.offer({name: self._tool(name, each) for name, each in tools.items()})
             self._names, self._listed_by = {each["name"]: name for name, each in tools.items()}, link
             return tools

@@ -122,7 +122,8 @@ class Executor:
         elif is_control_flow(error):
             raise error
         else:
-            referee.raised(call, classify(error, time.time()))
+            about: dict[str, Any] = {"tool": tool.name, "input": call.given, "is_write": call.tool.effect == "write"}
+            referee.raised(call, classify(error, time.time(), wording=referee.policy.errors, context=context, **about))
 
     def _context(self, call: Call, timeout: float) -> CallContext:
         key = call.idempotency_key

@@ -9,7 +9,7 @@ from policyloop.policy.draft import Draft
 from policyloop.policy.expressions import ANYWHERE
 from policyloop.policy.findings import PolicyError, in_order
 from policyloop.policy.layers import Layers
-from policyloop.policy.model import Budget, Mcp, ModelPolicy, Policy, Recovery, nest
+from policyloop.policy.model import Budget, ErrorWording, Mcp, ModelPolicy, Policy, Recovery, nest
 from policyloop.policy.rules import compile_rules
 from policyloop.policy.tools import compile_patterns, compile_retry
 
@@ -67,6 +67,7 @@ def assemble(draft: Draft) -> Policy:
         ),
         recovery=Recovery(**nest(layers.merged("recovery"))),
         mcp=Mcp(**nest(layers.merged("mcp"))),
+        errors=ErrorWording(**nest(layers.merged("errors"))),
         redact=tuple(nest(layers.merged("redact")).get("patterns", ())),
         prices={name: nest(entry) for name, entry in draft.tables("prices", "input_mtok", "output_mtok").items()},
         targets={name: entry["url"].value for name, entry in draft.tables("dlq", "url").items()},

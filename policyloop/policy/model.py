@@ -97,6 +97,15 @@ class Mcp:
 
 
 @dataclass(frozen=True, slots=True)
+class ErrorWording:
+    short_chars: int
+    harmless: list[str]
+    timeouts: list[str]
+    outages: list[str]
+    unknown: list[str]
+
+
+@dataclass(frozen=True, slots=True)
 class Fingerprint:
     """At most one of `ignore`, `only` and `key` is set. The first two hold dotted paths, such as `"meta.trace"`."""
 
@@ -152,6 +161,7 @@ class Policy:
     model: ModelPolicy
     recovery: Recovery
     mcp: Mcp
+    errors: ErrorWording
     redact: tuple[str, ...]
     prices: dict[str, dict[str, float]]
     targets: Mapping[str, str]

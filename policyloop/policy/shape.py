@@ -151,6 +151,17 @@ class Mcp(TypedDict, total=False):
     idle_reset: Annotated[Duration, _about("The proxy starts a new run after this long without a call.")]
 
 
+Patterns = list[Annotated[str, AfterValidator(_pattern)]]
+
+
+class Errors(TypedDict, total=False):
+    short_chars: Annotated[Positive, _about("A longer message is read only at the start of its first line.")]
+    harmless: Annotated[Patterns, _about("RE2 patterns for words to take out of a message before it is read.")]
+    timeouts: Annotated[Patterns, _about("RE2 patterns for a message that tells of a timeout.")]
+    outages: Annotated[Patterns, _about("RE2 patterns for a message that tells of a 5xx or a lost connection.")]
+    unknown: Annotated[Patterns, _about("RE2 patterns for any other message that leaves a write in doubt.")]
+
+
 class Redact(TypedDict, total=False):
     patterns: Annotated[list[Annotated[str, AfterValidator(_pattern)]], _about("RE2 patterns to scrub from errors.")]
 
@@ -245,6 +256,7 @@ class PolicyFile(TypedDict, total=False):
     model: Annotated[Model, _about("Requests to the model.")]
     recovery: Annotated[Recovery, _about("Runs whose process dies.")]
     mcp: Annotated[Mcp, _about("Tools of MCP servers.")]
+    errors: Annotated[Errors, _about("The words in a plain error that leave a write's outcome unknown.")]
     redact: Annotated[Redact, _about("More to scrub, besides credentials.")]
     prices: Annotated[dict[str, Price], _about("Dollars a million tokens, by model id.")]
     retry: Annotated[dict[str, Retry], _about("Retry classes: failures retried with no model request spent.")]

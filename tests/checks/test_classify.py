@@ -41,9 +41,9 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from policyloop.checks.classify import Fault, ToolError, classify
 from policyloop.testing import ScriptedModel, api_error, stream_error
 from tests.support.postgres import free_port, postgres  # noqa: F401
+from tests.support.vendor import HASTY, PATIENT, Answer, vendor
 
 NOW = 1_800_000_000.0
-PATIENT, HASTY = 20, 0.2
 
 # kind, transient, may_have_landed
 REFUSED = ("unavailable", True, False)
@@ -55,6 +55,7 @@ INVALID = ("invalid_input", False, False)
 DENIED = ("denied", False, False)
 NOT_FOUND = ("not_found", False, False)
 FAILED = ("failed", False, False)
+ROLLED_BACK = ("failed", True, False)
 BROKE_OFF = ("failed", False, True)
 
 
@@ -72,55 +73,17 @@ def verdict(fault):
     return fault.kind, fault.transient, fault.may_have_landed
 
 
-class Handler(BaseHTTPRequestHandler):
-    def do_POST(self):
-        self.rfile.read(int(self.headers.get("content-length", 0)))
-        status, headers, body = self.server.answer
-        if status == "hang":
-            self.server.done.wait(PATIENT)
-        elif status == "reset":
-            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-            self.rfile.close()
-            self.connection.close()
-        elif status == "garbage":
-            self.wfile.write(b"no such protocol\r\n\r\n")
-        elif status in ("cut", "stall"):
-            self.wfile.write(b"HTTP/1.1 200 OK\r\ncontent-length: 100\r\n\r\n{")
-            self.server.done.wait(PATIENT if status == "stall" else 0)
-        elif status != "close":
-            self.send_response(status)
-            for name, value in {"content-length": len(body), **headers}.items():
-                self.send_header(name, str(value))
-            self.end_headers()
-            self.wfile.write(body.encode())
-
-    do_GET = do_POST
-
-    def log_message(self, *_):
-        pass
-
-
 @pytest.fixture
 def serve():
     """Starts a server that gives one answer to everything, and returns its URL."""
-    servers = []
 
     def start(status, headers=None, body="", tls=None):
         if status == "refuse":
             return f"http://127.0.0.1:{free_port()}"
-        server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-        server.answer, server.done = (status, headers or {}, body), threading.Event()
-        if tls:
-            server.socket = tls.wrap_socket(server.socket, server_side=True)
-        threading.Thread(target=server.serve_forever, args=(0.005,), daemon=True).start()
-        servers.append(server)
-        return f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
+        return servers.enter_context(vendor(Answer(status, body, headers or {}), tls=tls)).url
 
-    yield start
-    for server in servers:
-        server.done.set()
-        server.shutdown()
-        server.server_close()
+    with contextlib.ExitStack() as servers:
+        yield start
 
 
 @pytest.fixture(autouse=True)
@@ -392,7 +355,7 @@ def test_grpc():
         ("SELEC", FAILED, "42601"),
         ("SET statement_timeout = 10; SELECT pg_sleep(20)", NEVER_BEGAN, "57014"),
         ("SELECT pg_terminate_backend(pg_backend_pid())", LOST, "57P01"),
-        ("DO $$ BEGIN RAISE deadlock_detected; END $$", FAILED, "40P01"),
+        ("DO $$ BEGIN RAISE deadlock_detected; END $$", ROLLED_BACK, "40P01"),
     ],
 )
 def test_postgres_statements(postgres, sql, expected, code):  # noqa: F811
@@ -401,14 +364,14 @@ def test_postgres_statements(postgres, sql, expected, code):  # noqa: F811
     assert (verdict(fault), fault.code) == (expected, code)
 
 
-def test_a_serialization_failure_is_left_to_the_policy(postgres):  # noqa: F811
+def test_a_serialization_failure_may_clear(postgres):  # noqa: F811
     url = postgres.new_database()
     with psycopg.connect(url, autocommit=True) as first, psycopg.connect(url, autocommit=True) as second:
         first.execute("CREATE TABLE t AS SELECT 1 AS n")
         second.execute("BEGIN ISOLATION LEVEL SERIALIZABLE; SELECT * FROM t")
         first.execute("UPDATE t SET n = 2")
         fault = fault_of(second.execute, "UPDATE t SET n = 3")
-    assert (verdict(fault), fault.code) == (FAILED, "40001")
+    assert (verdict(fault), fault.code) == (ROLLED_BACK, "40001")
 
 
 def test_postgres_connections(postgres):  # noqa: F811
@@ -484,8 +447,13 @@ def test_files_and_processes(tmp_path):
     assert verdict(fault_of(asyncio.run, asyncio.wait_for(asyncio.Event().wait(), 0.001))) == TIMED_OUT
 
 
-def test_an_ordinary_exception():
-    assert fault_of(int, "x") == Fault(type="ValueError", message="invalid literal for int() with base 10: 'x'")
+def refuse():
+    raise ValueError("No.")
+
+
+def test_an_ordinary_exception_is_known_only_if_the_tool_raised_it():
+    assert fault_of(refuse) == Fault(type="ValueError", message="No.")
+    assert verdict(fault_of(int, "x")) == BROKE_OFF
 
 
 def rethrow(url, error, how="cause"):
@@ -526,7 +494,7 @@ def test_what_the_host_was_handling_is_not_the_tools_fault():
     try:
         raise TimeoutError
     except TimeoutError:
-        assert verdict(fault_of(int, "x")) == FAILED
+        assert verdict(fault_of(refuse)) == FAILED
 
 
 def test_groups(serve):

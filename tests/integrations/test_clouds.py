@@ -10,7 +10,7 @@ import anthropic
 import httpx2
 import pytest
 
-from policyloop.testing import ScriptedModel, api_error, call, reply
+from policyloop.testing import ScriptedModel, api_error, call, reply, stream_error
 from tests.support.runs import TASK, Shop, decided, engine_for
 
 AWS = {"aws_access_key": "AKIDDUMMY", "aws_secret_key": "dummy-secret", "aws_region": "us-east-1"}
@@ -22,11 +22,15 @@ CLOUDS = {
 
 
 def aws_frame(event):
+    error = json.loads(event).get("error")
     named = {":message-type": "event", ":event-type": "chunk", ":content-type": "application/json"}
+    payload = json.dumps({"bytes": base64.b64encode(event.encode()).decode()}).encode()
+    if error:
+        named = {":message-type": "exception", ":exception-type": error["type"], ":content-type": "application/json"}
+        payload = json.dumps({"message": error["message"]}).encode()
     headers = b"".join(
         struct.pack(f">B{len(k)}sBH", len(k), k.encode(), 7, len(v)) + v.encode() for k, v in named.items()
     )
-    payload = json.dumps({"bytes": base64.b64encode(event.encode()).decode()}).encode()
     frame = struct.pack(">II", 16 + len(headers) + len(payload), len(headers))
     frame += struct.pack(">I", zlib.crc32(frame)) + headers + payload
     return frame + struct.pack(">I", zlib.crc32(frame))
@@ -84,3 +88,19 @@ def test_a_guard_makes_requests_that_the_cloud_takes(name):
             guard.step(client.messages.create(**guard.request))
     assert (guard.outcome.text, "cache_control" in cloud.model.requests[-1]) == ("Done.", False)
     assert guard.outcome.usage.cost_usd > 0
+
+
+@pytest.mark.parametrize(
+    ("name", "rule"),
+    [
+        ("throttlingException", "retry.rate_limited"),
+        ("serviceUnavailableException", "retry.transient"),
+        ("internalServerException", "retry.transient"),
+        ("modelStreamErrorException", "retry.transient"),
+        ("modelTimeoutException", "retry.transient"),
+    ],
+)
+def test_60_bedrock_fails_in_mid_stream(name, rule):
+    cloud = Cloud("Bedrock", [stream_error(name), "Done."])
+    outcome = engine_for().run(cloud.client(), stream=True, **cloud.task)
+    assert (outcome.text, decided(outcome)[0]) == ("Done.", ("retry", rule))

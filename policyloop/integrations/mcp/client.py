@@ -19,7 +19,8 @@ from pydantic import ValidationError
 
 from policyloop.checks.classify import classify
 from policyloop.checks.content import Json, text_of
-from policyloop.checks.fault import ToolError
+from policyloop.checks.errors.common import attribute
+from policyloop.checks.fault import ReportedError, ToolError
 from policyloop.checks.scrub import secret_values
 from policyloop.policy.variables import Effect
 
@@ -27,7 +28,7 @@ try:
     from mcp import MCPError, StdioServerParameters, stdio_client
     from mcp.client.streamable_http import streamable_http_client
     from mcp.shared.exceptions import SessionNotFoundError
-    from mcp.types import PARSE_ERROR
+    from mcp.types import CONNECTION_CLOSED, PARSE_ERROR, REQUEST_TIMEOUT
 except ImportError as error:
     raise ImportError("MCP needs the mcp package: pip install 'policyloop[mcp]'") from error
 
@@ -40,6 +41,8 @@ START_SECONDS = 120  # `npx` and `uvx` may have a download to do
 NOTICE_SECONDS = 5
 MAX_PAGES = 1000
 _MAX_EVENT_BYTES = 64 * 2**20
+# All that a server on the Python SDK says when its tool has raised an exception that it did not expect.
+_CRASHED = re.compile(r"(Error executing tool [^\s:]+: )*Error executing tool [^\s:]+")
 _IMAGES = ("image/jpeg", "image/png", "image/gif", "image/webp")
 
 
@@ -196,21 +199,15 @@ def _cause(error: BaseException) -> BaseException:
     """What happened, from under the SDK's "connection closed"."""
     if isinstance(error, BaseExceptionGroup):
         return _cause(error.exceptions[0])
-    is_wrapper = isinstance(error, _Refused) or isinstance(error.__cause__, httpx2.RequestError)
-    return _cause(error.__cause__) if is_wrapper and error.__cause__ else error
+    cause = error.__cause__
+    # A GET takes up a stream that broke off. That it was refused says nothing of the call.
+    is_of_the_post = isinstance(cause, httpx2.RequestError) and attribute(cause, "request.method") == "POST"
+    return _cause(cause) if cause and (isinstance(error, _Refused) or is_of_the_post) else error
 
 
 async def listed(page_at: Callable[[str | None], Awaitable[Json]]) -> dict[str, Json]:
     """A server's tools, by names that the Messages API accepts. One that it accepts already is never changed."""
-    tools: dict[str, Json] = {}
-    cursor = None
-    for _ in range(MAX_PAGES):
-        page = await page_at(cursor)
-        tools.update((tool["name"], tool) for tool in page["tools"])
-        if not (cursor := page.get("nextCursor")):
-            break
-    else:
-        raise ToolError(f"The MCP server's list of tools has more than {MAX_PAGES} pages.")
+    tools = await _all_pages(page_at)
     named: dict[str, Json] = {}
     for name in sorted(tools):
         plain = re.sub(r"[^a-zA-Z0-9_-]", "_", name)
@@ -218,6 +215,26 @@ async def listed(page_at: Callable[[str | None], Awaitable[Json]]) -> dict[str, 
             plain = f"{plain[:55]}_{hashlib.sha256(name.encode()).hexdigest()[:8]}"
         named[plain] = tools[name]
     return named
+
+
+async def _all_pages(page_at: Callable[[str | None], Awaitable[Json]]) -> dict[str, Json]:
+    """An empty cursor is a cursor. Some servers mean the end by it: asked, they refuse it or have nothing new."""
+    tools: dict[str, Json] = {}
+    cursor = None
+    for _ in range(MAX_PAGES):
+        try:
+            page = await page_at(cursor)
+        except MCPError as error:
+            if cursor == "" and error.code not in (CONNECTION_CLOSED, REQUEST_TIMEOUT):
+                return tools
+            raise
+        if cursor == "" and all(tool["name"] in tools for tool in page["tools"]):
+            return tools
+        tools.update((tool["name"], tool) for tool in page["tools"])
+        cursor = page.get("nextCursor")
+        if cursor is None:
+            return tools
+    raise ToolError(f"The MCP server's list of tools has more than {MAX_PAGES} pages.")
 
 
 def effect_of(tool: Json) -> Effect | None:
@@ -233,7 +250,9 @@ def content_of(result: Json) -> list[Json]:
     if (structured := result.get("structuredContent")) is not None and not _repeats(structured, blocks):
         blocks.append(_text(json.dumps(structured, ensure_ascii=False)))
     if result.get("isError"):
-        raise ToolError(text_of(blocks).strip() or "The tool reported an error, and gave no reason.")
+        text = text_of(blocks).strip()
+        outcome_unknown = True if _CRASHED.fullmatch(text) else None
+        raise ReportedError(text or "The tool reported an error, and gave no reason.", outcome_unknown=outcome_unknown)
     return blocks or [_text("")]
 
 
