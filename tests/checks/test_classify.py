@@ -9,7 +9,6 @@ import pickle
 import socket
 import sqlite3
 import ssl
-import struct
 import subprocess
 import sys
 import threading
@@ -17,7 +16,6 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 from email.utils import formatdate
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
 import aiohttp

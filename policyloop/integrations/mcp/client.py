@@ -202,7 +202,9 @@ def _cause(error: BaseException) -> BaseException:
     cause = error.__cause__
     # A GET takes up a stream that broke off. That it was refused says nothing of the call.
     is_of_the_post = isinstance(cause, httpx2.RequestError) and attribute(cause, "request.method") == "POST"
-    return _cause(cause) if cause and (isinstance(error, _Refused) or is_of_the_post) else error
+    if cause and (is_of_the_post or isinstance(error, _Refused) or isinstance(cause, _Refused)):
+        return _cause(cause)
+    return error
 
 
 async def listed(page_at: Callable[[str | None], Awaitable[Json]]) -> dict[str, Json]:
