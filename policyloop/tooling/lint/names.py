@@ -18,8 +18,10 @@ Group = Sequence[tuple[str, Callable[..., Finding]]]
 
 def unknown_tools(draft: Draft, policy: Policy, tools: Collection[str], shared: Collection[str]) -> Iterator[Finding]:
     """A `shared` file serves other teams too, so it may name a tool that this one lacks, but not misspell one."""
-    groups = [(group, globs.matches) for group in _patterns(draft, policy)]
-    groups += [(group, operator.eq) for group in _compared_names(draft)]
+    groups: list[tuple[Group, Callable[[str, str], bool]]] = [
+        *((group, globs.matches) for group in _patterns(draft, policy)),
+        *((group, operator.eq) for group in _compared_names(draft)),
+    ]
     for group, matches in groups:
         unknown = [(name, at) for name, at in group if not any(matches(name, tool) for tool in tools)]
         others = [tool for tool in tools if not any(matches(name, tool) for name, _ in group)] if unknown else []
