@@ -19,6 +19,10 @@ DATA = {
     "context": {"tier": "free", "limit": 100},
     "run": {"turn": 7, "cost_usd": 0.12},
     "history": [{"tool": f"tool_{n % 5}", "ok": n % 3 > 0} for n in range(20)],
+    "calls": [{"tool": "refund", "ok": True, "input": {"order": f"A-{n}", "amount": n}} for n in range(200)],
+    "items": [{"sku": f"sku-{n}", "price": 2.5 * n, "count": n, "tags": ["new", "sale"]} for n in range(1, 11)],
+    "amounts": list(range(1, 51)),
+    "emails": [f"User{n}@example.com" for n in range(8)],
 }
 RULES = [
     "run.turn > 5",
@@ -36,6 +40,18 @@ RULES = [
     'history.exists(c, c.tool == "tool_4" && !c.ok)',
     "history.filter(c, !c.ok).size() >= 3",
     "call.input.tags.all(t, size(t) < 10)",
+    "amounts.all(a, a > 0)",
+    "amounts.map(a, a * 2).exists(a, a % 7 == 0 && a > 90)",
+    "amounts.exists_one(a, a == context.limit / 2)",
+    "items.all(i, i.price * double(i.count) < 1000.0)",
+    'items.all(i, i.tags.exists(t, t == "sale"))',
+    'emails.all(e, e.endsWith("@example.com") && size(e) < 50)',
+    "!calls.exists(c, c.ok && c.input.amount == call.input.amount)",
+    'calls.filter(c, c.tool != tool.name && c.input.order.startsWith("A-")).size() > 2',
+    '"tool_3" in history.map(c, c.tool)',
+    "history[size(history) - 1].tool != tool.name",
+    'tool.name + ":" + string(call.attempt) == "issue_refund:1"',
+    "double(call.input.amount) * 1.2 + run.cost_usd > double(context.limit) && run.turn - call.attempt >= 2",
 ]
 
 
