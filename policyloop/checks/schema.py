@@ -13,7 +13,9 @@ from typing import Any
 import jsonschema_rs
 
 from policyloop.cel.spelling import nearest
-from policyloop.checks.schema_mismatches import Explainer, Finding, Path, resolve
+from policyloop.checks.schema_aliases import Aliases
+from policyloop.checks.schema_drafts import in_current_draft
+from policyloop.checks.schema_mismatches import Explainer, Finding, Path
 from policyloop.checks.violation import Violation, as_text, field_path
 
 MAX_VIOLATIONS = 50
@@ -21,14 +23,12 @@ MAX_DEPTH = 100
 _MAX_DECODINGS = 8  # JSON text within JSON text
 _CONTAINERS = (dict, list, tuple)
 
-_NOT_STRICT = {"oneOf", "not", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
-_NOT_STRICT |= {"minLength", "maxLength", "maxItems"}
-
 
 class InputSchema:
     def __init__(self, schema: dict[str, Any]) -> None:
         if not isinstance(schema, dict):
             raise ValueError(f"an input schema must be a dict, not {type(schema).__name__}")
+        schema = in_current_draft(schema)
         try:
             self._validator = jsonschema_rs.validator_for(schema, validate_formats=True, offline=True)
         except jsonschema_rs.ValidationError as error:
@@ -37,9 +37,11 @@ class InputSchema:
         except (ValueError, jsonschema_rs.ReferencingError) as error:
             raise ValueError(f"the input schema is not valid: {error}") from None
         self.schema = schema
+        self.aliases = Aliases(schema)
 
     def check(self, input: Any) -> tuple[Any, list[Violation]]:
-        """The input to use and what is wrong with it. It is a copy only if JSON text in it was decoded."""
+        """The input to use and what is wrong with it. It is a copy only if an alias or JSON text in it was read."""
+        input = self._with_real_names(input)
         if self._is_valid(input):
             return input, []
         findings = self._findings(input)
@@ -47,7 +49,7 @@ class InputSchema:
             decoded = {each.path: value for each in findings if (value := _decoded(input, each)) is not None}
             if not decoded:
                 break
-            input = _replaced(input, decoded)
+            input = self._with_real_names(_replaced(input, decoded))
             if self._is_valid(input):
                 return input, []
             findings = self._findings(input)
@@ -55,6 +57,11 @@ class InputSchema:
         if len(findings) > MAX_VIOLATIONS:
             violations.append(Violation("too_many", "", f"{len(findings) - MAX_VIOLATIONS} more mistakes", "none"))
         return input, list(dict.fromkeys(violations))
+
+    def _with_real_names(self, input: Any) -> Any:
+        if self.aliases and isinstance(input, dict) and not too_deep(input):
+            return self.aliases.undone(input)
+        return input
 
     def _is_valid(self, input: Any) -> bool:
         if not isinstance(input, dict) or too_deep(input):  # the validator could overflow the C stack
@@ -153,31 +160,3 @@ def _replaced(value: Any, changes: dict[Path, Any]) -> Any:
     for step, inner in below.items():
         result[step] = _replaced(value[step], inner)
     return result
-
-
-def strict_problems(schema: dict[str, Any]) -> list[str]:
-    """What the API's strict mode would refuse in a schema, each as "what at where"."""
-    visited: set[int] = set()
-
-    def visit(node: Any, path: Path, entered: frozenset[int]) -> Iterator[str]:
-        place = field_path(path) or "the top level"
-        if id(node) in entered:
-            yield f"recursion at {place}"
-        if not isinstance(node, dict) or id(node) in visited:
-            return
-        visited.add(id(node))
-        entered |= {id(node)}
-        yield from (f"{keyword} at {place}" for keyword in sorted(node.keys() & _NOT_STRICT))
-        if node.get("minItems", 0) > 1:
-            yield f"minItems above 1 at {place}"
-        if ("object" in node.get("type", ()) or "properties" in node) and node.get("additionalProperties") is not False:
-            yield f"an object that is not closed at {place}"
-        children = [(child, (*path, name)) for name, child in node.get("properties", {}).items()]
-        children += [(child, (*path, 0)) for child in (node.get("items"), *node.get("prefixItems", ()))]
-        children += [(child, path) for keyword in ("anyOf", "allOf", "oneOf") for child in node.get(keyword, ())]
-        if "$ref" in node and (target := resolve(schema, node["$ref"])):
-            children.append((target, path))
-        for child, child_path in children:
-            yield from visit(child, child_path, entered)
-
-    return list(visit(schema, (), frozenset()))

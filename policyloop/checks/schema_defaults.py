@@ -1,24 +1,38 @@
-"""Fills a schema's defaults into an input, so that rules see what the tool will use."""
+"""Fills a schema's defaults into an input and reads its decimals, so that rules see what the tool will use."""
 
 from collections.abc import Iterator
+from itertools import chain, repeat
 from typing import Any
 
+from policyloop.checks.schema_decimals import MARK, number_in
 from policyloop.checks.schema_mismatches import resolve
 
 
 def filled(value: Any, node: Any, root: dict[str, Any]) -> Any:
     """A null default stays out, so that `has()` still tells whether an optional field was given."""
+    if isinstance(value, str):
+        number = number_in(value)
+        is_decimal = number is not None and any(MARK in part for part in _parts(node, value, root, 0))
+        return number if is_decimal else value
     if not isinstance(value, dict | list):
         return value
     parts = list(_parts(node, value, root, 0))
     if isinstance(value, list):
         items = next((part["items"] for part in parts if "items" in part), None)
-        return value if items is None else [filled(item, items, root) for item in value]
+        positions = next((part["prefixItems"] for part in parts if "prefixItems" in part), ())
+        if items is None and not positions:
+            return value
+        return [filled(item, each, root) for item, each in zip(value, chain(positions, repeat(items)), strict=False)]
     fields = {name: each for part in parts for name, each in _fields(part)}
     others = next((part["additionalProperties"] for part in parts if "additionalProperties" in part), None)
     given = {name: filled(item, fields.get(name, others), root) for name, item in value.items()}
-    defaults = ((name, each.get("default")) for name, each in fields.items())
+    defaults = ((name, _default(each, root)) for name, each in fields.items() if name not in value)
     return {**{name: default for name, default in defaults if default is not None}, **given}
+
+
+def _default(field: dict[str, Any], root: dict[str, Any]) -> Any:
+    default = field.get("default")
+    return filled(default, field, root) if isinstance(default, str) else default
 
 
 def _parts(node: Any, value: Any, root: dict[str, Any], depth: int) -> Iterator[dict[str, Any]]:
@@ -35,6 +49,8 @@ def _parts(node: Any, value: Any, root: dict[str, Any], depth: int) -> Iterator[
 
 
 def _may_fit(node: dict[str, Any], value: Any) -> bool:
+    if isinstance(value, str):
+        return "string" in node.get("type", "string")
     if isinstance(value, list):
         return "array" in node.get("type", "array")
     tags = ((value.get(name, each["const"]), each["const"]) for name, each in _fields(node) if "const" in each)

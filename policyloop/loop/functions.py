@@ -19,6 +19,7 @@ from pydantic_core import ErrorDetails
 from policyloop.checks.classify import classify
 from policyloop.checks.content import Json
 from policyloop.checks.schema import MAX_VIOLATIONS
+from policyloop.checks.schema_decimals import with_marks
 from policyloop.checks.violation import Violation, as_text, field_path
 from policyloop.loop.declaration import MARK
 
@@ -148,6 +149,9 @@ class _Untitled(GenerateJsonSchema):
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
+
+    def decimal_schema(self, schema: Any) -> Json:
+        return with_marks(super().decimal_schema(schema))
 
     # These two formats demand a UTC offset, which such a value seldom or never has.
     def time_schema(self, schema: Any) -> Json:

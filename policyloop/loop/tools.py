@@ -4,20 +4,20 @@ import inspect
 import json
 import re
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
-from functools import lru_cache, partial
+from functools import partial
 from types import ModuleType
 from typing import Any, NamedTuple
 
 from policyloop.checks.content import Json
-from policyloop.checks.schema import InputSchema, strict_problems
+from policyloop.checks.schema import InputSchema
 from policyloop.core.call import Signature
 from policyloop.loop.declaration import check_effect, declared
+from policyloop.loop.definitions import as_strict, check_strict_limits, compiled
 from policyloop.loop.functions import CallContext, call_violations, function_of
 from policyloop.loop.plain import plain
-from policyloop.policy import Policy, PolicyError
+from policyloop.policy import Policy
 from policyloop.policy.variables import Effect
 
-MAX_STRICT_TOOLS = 20
 _NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
 # Types that the API defines, and that the caller must run.
 _CLIENT_TYPE = re.compile(r"custom|(bash|computer|memory|text_editor|wait)_\d{8}")
@@ -71,9 +71,11 @@ class Tool:
                 self.definition["description"] = text
             try:
                 text = json.dumps(self._function.schema() if input_schema is None else input_schema, default=dict)
-                self.definition["input_schema"], self.schema, self.defaults = _compiled(text)
-            except (TypeError, ValueError) as error:
+                self.definition["input_schema"], self.schema, self.defaults = compiled(text, self._typed)
+            except (TypeError, ValueError, RecursionError) as error:
                 raise ValueError(f"the tool {self.name} has no usable input schema: {error}") from error
+            if self.schema.aliases and "input_examples" in fields:
+                self.definition["input_examples"] = list(map(self.schema.aliases.in_input, fields["input_examples"]))
 
     def __repr__(self) -> str:
         return f"<Tool {self.name}>"
@@ -96,18 +98,6 @@ class Tool:
 
 async def _listed(items: AsyncIterator[Any]) -> list[Any]:
     return [item async for item in items]
-
-
-@lru_cache(maxsize=4096)
-def _compiled(text: str) -> tuple[Json, InputSchema, Json | None]:
-    schema = json.loads(text, parse_constant=lambda name: None)  # a default of infinity cannot be sent
-    checker, defaults = InputSchema(schema), schema if re.search(r'"default": (?!null)', text) else None
-    # The API refuses these at the root. They still hold, since inputs are checked against the whole schema.
-    sent = {key: value for key, value in schema.items() if key not in ("oneOf", "anyOf", "allOf")}
-    for branch in (*schema.get("oneOf", ()), *schema.get("anyOf", ()), *schema.get("allOf", ())):
-        if isinstance(branch, dict) and "properties" in branch:
-            sent["properties"] = {**branch["properties"], **sent.get("properties", {})}
-    return sent if "type" in sent else {"type": "object", **sent}, checker, defaults
 
 
 class _SdkTool(NamedTuple):
@@ -191,29 +181,6 @@ class Toolbox:
                 raise ValueError(f"two tools are named {tool.name}")
             self.runnable[tool.name] = tool
             self.signatures[tool.name] = tool.signature
-            self.definitions.append(_strict(tool) if tool.schema and policy.tool(tool.name).strict else tool.definition)
-        if (count := sum(bool(each.get("strict")) for each in self.definitions)) > MAX_STRICT_TOOLS:
-            raise PolicyError(f"{count} tools are strict, and the API allows {MAX_STRICT_TOOLS} in a request")
-
-
-def _strict(tool: Tool) -> Json:
-    from anthropic import transform_schema
-
-    schema = tool.definition["input_schema"]
-    if problems := strict_problems(schema):
-        # It moves bounds into descriptions, which is harmless; but it would close a map, leaving it always empty.
-        sent = schema if _has_map(schema) else transform_schema(schema)
-        if problems := strict_problems(sent):
-            raise PolicyError(f"tools.{tool.name}.strict cannot be honoured: {'; '.join(problems)}")
-        for name, field in sent.get("properties", {}).items():  # rules see defaults, so a letter must show them
-            if "$ref" not in field and (default := schema["properties"][name].get("default")) is not None:
-                field["default"] = default
-        schema = sent
-    return {**tool.definition, "input_schema": schema, "strict": True}
-
-
-def _has_map(node: Any) -> bool:
-    if not isinstance(node, dict):
-        return isinstance(node, list) and any(map(_has_map, node))
-    is_map = node.get("type") == "object" and node.get("additionalProperties", "properties" not in node) is not False
-    return is_map or any(map(_has_map, node.values()))
+            is_strict = tool.definition.get("strict") or policy.tool(tool.name).strict
+            self.definitions.append(as_strict(tool.definition) if tool.schema and is_strict else tool.definition)
+        check_strict_limits(self.definitions)

@@ -7,7 +7,7 @@ from typing import Any
 import jsonschema_rs
 
 from policyloop.checks.content import Json
-from policyloop.checks.schema import strict_problems
+from policyloop.checks.schema_strict import strict_problems
 
 _NAME = "^[a-zA-Z0-9_-]{1,64}$"
 _PROPERTY = "^[a-zA-Z0-9_.-]{1,64}$"

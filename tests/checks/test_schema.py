@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import BaseModel, Field
 
-from policyloop.checks.schema import MAX_VIOLATIONS, InputSchema, strict_problems
+from policyloop.checks.schema import MAX_VIOLATIONS, InputSchema
+from policyloop.checks.schema_strict import strict_problems
 
 
 class Closed(BaseModel, extra="forbid"):

@@ -5,7 +5,7 @@ from typing import Any
 
 from policyloop.cel.spelling import suggest
 from policyloop.cel.tree import Node
-from policyloop.checks.schema import strict_problems
+from policyloop.checks.schema_strict import strict_problems
 from policyloop.policy import Finding, Policy, globs
 from policyloop.policy.draft import Draft
 from policyloop.policy.expressions import Expression
