@@ -68,9 +68,8 @@ class Aliases:
             return [self._renamed(item, _item_schemas(parts, index), renames) for index, item in enumerate(value)]
         declared = {name for part in parts for name in part.get("properties", ())}
         result = {}
-        key: str
         for key, item in value.items():
-            name = self._names.get(key, key)
+            name = self._names.get(key, str(key))
             new_key = renames.get(key, key)
             if name not in declared or new_key in value:
                 name = new_key = key

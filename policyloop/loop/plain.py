@@ -3,8 +3,8 @@
 import base64
 import json
 import marshal
-from collections.abc import Collection, Iterable, Mapping
-from functools import partial
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from pydantic_core import to_jsonable_python
 from policyloop.checks.content import Content, Json, sendable
 from policyloop.checks.schema import too_deep
 from policyloop.loop.keywords import check_keywords
+from policyloop.loop.values import value_text
 
 NO_OUTPUT = "(no output)"
 
@@ -90,39 +91,13 @@ def as_sent(value: Any) -> Any:
 _encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=as_sent).encode
 
 
-def _as_data(value: Any) -> Any:
-    if hasattr(value, "keys"):  # such as a database row
-        return dict(value)
-    return list(value) if isinstance(value, Collection) else str(value)
-
-
-def _encode_result(value: Any) -> str:
-    jsonable = partial(to_jsonable_python, fallback=_as_data)
-    try:
-        return json.dumps(value, ensure_ascii=False, default=jsonable)
-    except TypeError:  # keys such as dates
-        return json.dumps(jsonable(value), ensure_ascii=False)
-
-
 def result_content(value: Any) -> Content:
     """What a tool returned, as a result's content. The tool has done its work, so no value is refused."""
-    if isinstance(value, bytes | bytearray):
-        value = value.decode(errors="replace")
-    if value is None or isinstance(value, str):
-        return value if value and not value.isspace() else NO_OUTPUT
-    try:
-        if isinstance(value, list | tuple) and value and all(map(_is_block, value)):
+    if isinstance(value, list | tuple) and value and all(map(_is_block, value)):
+        with suppress(Exception):  # then they are no blocks, and are shown as data
             return [block for block in plain(value) if block["type"] != "text" or block["text"].strip()] or NO_OUTPUT
-        return _encode_result(value)
-    except Exception:
-        return _printed(value)
-
-
-def _printed(value: Any) -> str:
-    try:
-        return str(value).strip() or NO_OUTPUT
-    except Exception:
-        return f"(a {type(value).__name__} that cannot be shown)"
+    text = value if value is None or isinstance(value, str) else value_text(value)
+    return text if text and not text.isspace() else NO_OUTPUT
 
 
 def _is_block(item: Any) -> bool:

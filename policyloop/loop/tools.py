@@ -14,7 +14,7 @@ from policyloop.core.call import Signature
 from policyloop.loop.declaration import check_effect, declared
 from policyloop.loop.definitions import as_strict, check_strict_limits, compiled
 from policyloop.loop.functions import CallContext, call_violations, function_of
-from policyloop.loop.plain import plain
+from policyloop.loop.plain import plain, result_content
 from policyloop.policy import Policy
 from policyloop.policy.variables import Effect
 
@@ -92,8 +92,12 @@ class Tool:
         if function.bound:
             arguments = {name: value for name, value in arguments.items() if name not in function.bound}
         value = self.fn(**{**arguments, function.context_parameter: context} if context else arguments)
-        # A generator's work is part of the attempt.
-        return list(value) if isinstance(value, Iterator) else _listed(value) if inspect.isasyncgen(value) else value
+        if inspect.isasyncgen(value):
+            return _listed(value)
+        if inspect.isawaitable(value):
+            return value
+        # A generator's work is part of the attempt. So is a lazy query's, whose connection may belong to this thread.
+        return result_content(list(value) if isinstance(value, Iterator) else value)
 
 
 async def _listed(items: AsyncIterator[Any]) -> list[Any]:

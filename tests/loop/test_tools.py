@@ -140,7 +140,7 @@ LOOPED.append(LOOPED)
         ({datetime.date(2027, 1, 2): range(2)}, '{"2027-01-02": [0, 1]}'),
         (ROW, '{"id": 7}'),
         ([{"type": "search_result", "content": "a"}], '[{"type": "search_result", "content": "a"}]'),
-        (LOOPED, "[[...]]"),
+        (LOOPED, '["(the list that holds this)"]'),
         ([{"type": "text", "text": "a"}, {"type": "text", "text": ""}, IMAGE], [{"type": "text", "text": "a"}, IMAGE]),
         ([{"type": "image", "source": "scan.png"}], '[{"type": "image", "source": "scan.png"}]'),
     ],
