@@ -76,17 +76,18 @@ def read_tools(files: Iterable[str], servers: Iterable[str]) -> tuple[Schemas, d
     effects: dict[str, Effect] = {}
     for path in files:
         try:
-            definitions, declared = _in_file(path)
-            schemas |= schemas_of(definitions)
+            listed, declared = _in_file(path)
+            schemas |= schemas_of(listed)
             effects |= declared
         except (OSError, TypeError, ValueError, RecursionError) as error:
             raise Problem(f"cannot read tools from {path}: {error}") from error
     for server in servers:
         try:
             from policyloop.integrations.mcp import mcp_tools
+            from policyloop.loop.tools import definitions
 
             with mcp_tools(server) as tools:
-                schemas |= schemas_of([tool.definition for tool in tools])
+                schemas |= schemas_of(definitions(tools))
         except (ImportError, ValueError, ConnectionError) as error:  # Its address may hold a key, so is not shown.
             raise Problem(f"cannot read tools from the MCP server: {error}") from error
     return schemas, effects

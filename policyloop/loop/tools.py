@@ -163,7 +163,14 @@ def is_tool_of(module: ModuleType, value: object) -> bool:
 
 
 def definitions(tools: Iterable[Any]) -> list[Json]:
-    return [tool.definition if isinstance(tool, Tool) else tool for tool in map(as_tool, tools)]
+    """The definitions as rules see them: with the fields' real names, and not the aliases that the model gets."""
+    return [_unaliased(tool) if isinstance(tool, Tool) else tool for tool in map(as_tool, tools)]
+
+
+def _unaliased(tool: Tool) -> Json:
+    if tool.schema and tool.schema.aliases:
+        return {**tool.definition, "input_schema": tool.schema.schema}
+    return tool.definition
 
 
 def declared_effects(tools: Iterable[Any]) -> dict[str, Effect]:

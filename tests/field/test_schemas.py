@@ -1,5 +1,6 @@
 """Schemas that the API would refuse as they are written. The scripted model refuses them too."""
 
+import shlex
 import sys
 import textwrap
 from decimal import Decimal
@@ -14,7 +15,8 @@ from policyloop import PolicyError, Tool
 from policyloop.integrations.mcp import mcp_tools
 from policyloop.testing import ScriptedModel, call
 from tests.support import surfaces
-from tests.support.runs import Driver, engine_for, rule, said
+from tests.support.runs import READS, Driver, engine_for, rule, said
+from tests.tooling.invoke import as_json, write
 
 TEXT, NUMBER = {"type": "string"}, {"type": "number"}
 DRAFT_7 = "http://json-schema.org/draft-07/schema#"
@@ -61,6 +63,16 @@ def test_67_all_of_an_mcp_servers_tools_work():
     script = [[call("users", {"_filter": "age gt 5"}), call("locate", {"at": [1, 2]})], "Done."]
     with mcp_tools([sys.executable, "-c", textwrap.dedent(SERVER)]) as tools:
         assert said(Driver()(script, tools)) == ['{"$filter": "age gt 5"}', '{"at": [1, 2]}']
+
+
+def test_lint_knows_a_field_by_its_real_name(tmp_path):
+    server = write(tmp_path / "server.py", textwrap.dedent(SERVER))
+    when = 'call.input["$filter"] == "a" || call.input["_filter"] == "b"'
+    policy = write(tmp_path / "p.toml", "version = 1\n" + READS + rule("tool_call", "ask", when, tools=["users"]))
+    [finding] = as_json(
+        "lint", str(policy), "--mcp", shlex.join([sys.executable, str(server)]), "--ignore", "unguarded-field"
+    )
+    assert "`_filter`" in finding["message"]
 
 
 def test_rules_and_errors_have_the_real_name_and_either_name_may_be_sent():
