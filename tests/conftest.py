@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.runs import run  # noqa: F401 - a fixture
+from tests.support.runs import every_history_is_sent_again, run, surface  # noqa: F401 - fixtures
 
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 

@@ -20,12 +20,42 @@ def of_type(kind: str, content: Any) -> list[Json]:
     return [] if isinstance(content, str) else [block for block in content or () if block.get("type") == kind]
 
 
+def text_block(text: str) -> Json:
+    return {"type": "text", "text": text}
+
+
+def is_blank(block: Json) -> bool:
+    return block["type"] == "text" and not block["text"].strip()
+
+
+def with_blocks(holder: Json, blocks: list[Json]) -> Json:
+    """A message or a result with other content, or itself if that is what it has."""
+    return holder if blocks == blocks_of(holder.get("content")) else {**holder, "content": blocks}
+
+
 def error_result(call_id: str, text: str) -> Json:
     return {"type": "tool_result", "tool_use_id": call_id, "content": text, "is_error": True}
 
 
 def with_note(content: Content, note: str) -> Content:
-    return f"{content}\n\n{note}" if isinstance(content, str) else [*content, {"type": "text", "text": note}]
+    return f"{content}\n\n{note}" if isinstance(content, str) else unmixed([*content, text_block(note)])
+
+
+def unmixed(blocks: list[Json]) -> list[Json]:
+    """A result's blocks, of which all or none may be search results. Text becomes one, so that citations still work."""
+    found = of_type("search_result", blocks)
+    if not found:
+        return blocks
+    if any(block["type"] not in ("search_result", "text") for block in blocks):
+        return [_as_text(block) if block["type"] == "search_result" else block for block in blocks]
+    note = {"type": "search_result", "source": "note", "title": "A note on these results"}
+    if "citations" in found[0]:  # the API wants one setting for all
+        note["citations"] = found[0]["citations"]
+    return [{**note, "content": [block]} if block["type"] == "text" else block for block in blocks]
+
+
+def _as_text(found: Json) -> Json:
+    return text_block(f"{found.get('title')} ({found.get('source')})\n{readable(found)}")
 
 
 def text_of(content: Content, separator: str = "\n") -> str:
@@ -52,19 +82,19 @@ def capped_content(content: Content, limit: int) -> Content:
     if isinstance(content, str):
         return capped(content, limit)
     blocks = [_sendable_block(block) for block in content]
-    texts = [_readable(block) for block in blocks]
+    texts = [readable(block) for block in blocks]
     if sum(map(len, texts)) <= limit:
         return blocks
     others = [block for block, text in zip(blocks, texts, strict=True) if not text]
     return [{"type": "text", "text": capped("\n".join(filter(None, texts)), limit)}, *others]
 
 
-def _readable(block: Json) -> str:
+def readable(block: Json) -> str:
     """All the text in a block, a document's and a search result's too."""
     source = block["source"] if isinstance(block.get("source"), dict) else {}
     inner = source.get("data") if source.get("type") == "text" else source.get("content", block.get("content"))
     if isinstance(inner, list):
-        return "\n".join(_readable(each) for each in inner if isinstance(each, dict))
+        return "\n".join(readable(each) for each in inner if isinstance(each, dict))
     return str(block.get("text") or inner or "")
 
 

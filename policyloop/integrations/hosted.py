@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from policyloop.checks.content import Json, of_type, text_of
+from policyloop.core import transcript
 from policyloop.core.call import MAY_HAVE_LANDED, Call, Signature, Turn
 from policyloop.core.decision import PendingCall
 from policyloop.integrations import wire
@@ -79,7 +80,7 @@ class Hosted(Session):
             self.has_acted = True
             reply = history[split]
             self._ids = [use["id"] for use in of_type("tool_use", reply["content"])]
-            self._open(self.conversation.acceptable(reply["content"], False), reply["stop_reason"] == "max_tokens")
+            self._open(transcript.acceptable(reply["content"], self.call_ids), reply["stop_reason"] == "max_tokens")
             self._adopt(history[split:])
 
     def offer(self, tools: Iterable[Tool]) -> None:
@@ -109,11 +110,11 @@ class Hosted(Session):
             self._adopt(news)
             known = len(turn.calls[-1].notes)
             self.close(turn)
-            instruction = [self.conversation.messages[-1]["content"][-1]["text"]] if self.wants_summary else []
+            instruction = [self.messages[-1]["content"][-1]["text"]] if self.wants_summary else []
             addition = next(reversed(self._seats)), "\n\n".join([*turn.calls[-1].notes[known:], *instruction])
         for message in news if self.has_acted else ():
             if said := wire.said(message):
-                self.conversation.add("user", plain(said))
+                self.add("user", plain(said))
         self._seats = {}
         if not await self.prepare():
             await self.record.finish()
@@ -222,7 +223,7 @@ class Hosted(Session):
             self.has_begun = False
         if is_first:
             if self._last_words:
-                self.conversation.add("assistant", self._last_words["content"])
+                self.add("assistant", self._last_words["content"])
             await super().abandon(error)
 
     async def _begin(self) -> None:
@@ -238,7 +239,7 @@ class Hosted(Session):
                 meter.charge(message)
                 meter.count_turn()
         earlier = sum(len(of_type("tool_use", each["content"])) for each in known[:prompt])
-        for index, (use, result) in enumerate(wire.answered(self.conversation.messages)):
+        for index, (use, result) in enumerate(wire.answered(self.messages)):
             self._take(self.referee.gate.read(use), result, is_charged=index >= earlier)
 
     def _adopt(self, news: list[Json]) -> None:
@@ -263,7 +264,7 @@ class Hosted(Session):
         self.referee.memory.remember(call)
 
     def _open(self, content: list[Json], cut_off: bool) -> None:
-        self.conversation.add("assistant", content)
+        self.add("assistant", content)
         self.record.turn = turn = self.referee.open_turn(of_type("tool_use", content), cut_off)
         self._seats, self._is_cut = dict(zip(self._ids, map(Seat, turn.calls), strict=True)), cut_off
 

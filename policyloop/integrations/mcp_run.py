@@ -130,9 +130,9 @@ class Run:
         finally:
             del self._open[call.id]
             self._on_call(self, call)
-            session.conversation.add("assistant", [use])
-            session.conversation.add("user", [call.result()])
-            del session.conversation.messages[1 : -2 * CALLS_IN_A_LETTER]
+            session.add("assistant", [use])
+            session.add("user", [call.result()])
+            del session.messages[1 : -2 * CALLS_IN_A_LETTER]
         return call
 
     def _loop_of(self, use: Json) -> _Stop | None:

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 from policyloop.checks.classify import classify
-from policyloop.checks.content import Json, of_type, with_note
+from policyloop.checks.content import Json, of_type
+from policyloop.core import transcript
 from policyloop.loop.outcome import Outcome
 from policyloop.loop.plain import as_sent, checked_reply, copied, plain
 from policyloop.loop.requests import Requests
@@ -58,7 +59,7 @@ class _Guard:
     @property
     def messages(self) -> list[Json]:
         """The history so far."""
-        return [copied(message) for message in self._session.conversation.messages]
+        return [copied(message) for message in self._session.messages]
 
     @property
     def request(self) -> Json:
@@ -101,25 +102,28 @@ class _Guard:
         if reply is self._last_reply and given.get("id"):
             raise ValueError(f"step has taken the reply {given['id']} already, and its calls must not run twice")
         self._last_reply, given = reply, checked_reply(given)
-        ids = [use["id"] for use in of_type("tool_use", given["content"])]
+        ids = [use["id"] for use in of_type("tool_use", transcript.served(given["content"]))]
         return await self._after(lambda: self._session.step(given), ids)
 
     async def _failed(self, error: Exception) -> Step:
         self._check_running()
-        if is_mistake(self._session, error):
+        session, fault = self._session, classify(error, time.time())
+        if session.mend(fault.status, fault.message):
+            return await self._after(session.herald.flush, [])
+        if is_mistake(session, error):
             raise error
-        return await self._after(lambda: self._session.request_failed(classify(error, time.time())), [])
+        return await self._after(lambda: session.request_failed(fault), [])
 
     async def _after(self, work: Callable[[], Awaitable[None]], ids: list[str]) -> Step:
         session = self._session
-        known = len(session.conversation.messages)
+        known = len(session.messages)
         await self._advance(work)
-        added = [copied(message) for message in session.conversation.messages[known:]]
+        added = [copied(message) for message in session.messages[known:]]
         answer = added[-1]["content"] if added and added[-1]["role"] == "user" else []
         # These alone must do for a host that appends its own reply: under its ids, and with any instruction.
         results = [{**each, "tool_use_id": id} for each, id in zip(of_type("tool_result", answer), ids, strict=False)]
         for instruction in of_type("text", answer) if results else ():
-            results[-1]["content"] = with_note(results[-1]["content"], instruction["text"])
+            results = transcript.noted(results, instruction["text"]) or [*results, instruction]
         if self.done:
             return Step("stop", results, added, self.outcome)
         return Step("summarize" if session.wants_summary else "continue", results, added)
@@ -166,7 +170,7 @@ class Guard(_Guard):
         return drive(self._step(reply))
 
     def failed(self, error: Exception) -> Step:
-        """Take a failed request. By `[model] retry`, this waits until it may be made again, or ends the run."""
+        """Take a failed request. This mends `request`, or waits as `[model] retry` says, or ends the run."""
         return drive(self._failed(error))
 
 

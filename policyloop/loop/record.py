@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
+from policyloop.checks.attachments import Tally
 from policyloop.checks.content import Json, blocks_of, capped, text_of
+from policyloop.core import transcript
 from policyloop.core.call import Call, Scrub, Turn
-from policyloop.core.conversation import Conversation
 from policyloop.core.decision import ENDINGS, Decision, PendingCall
 from policyloop.core.referee import Referee
 from policyloop.loop.events import Finished, Herald
@@ -28,7 +29,8 @@ class Record:
     def __init__(
         self,
         referee: Referee,
-        conversation: Conversation,
+        messages: list[Json],
+        mends: list[Json],
         request: Json,
         tools: list[Json],
         store: Store,
@@ -42,11 +44,12 @@ class Record:
         self.source: Letter | None = None  # what the run resumes
         self.outcome: Outcome | None = None
         self.keeper = Keeper(store, referee.policy, herald.warn)
-        self._referee, self._conversation, self._request, self._tools = referee, conversation, request, tools
+        self._referee, self._request, self._tools = referee, request, tools
+        self._messages, self._mends = messages, mends
         self._herald, self._runtime = herald, runtime
         self._id = new_id()  # of the checkpoint and the letter alike, so that only one of them can ever be resumed
         self._is_announced = False
-        self._first_message = len(conversation.messages)
+        self._first_message = len(messages)
 
     async def before_request(self) -> None:
         if self.keeper.saves_each_turn and not self.told_to_stop:
@@ -158,7 +161,8 @@ class Record:
         referee, source, calls = self._referee, self.source, self._open_calls()
         policy, decisions = referee.policy, self.decisions()
         memory = referee.memory.dump(call for call in calls if not call.settled and call.status != "new")
-        results = [{"role": "user", "content": [call.result() for call in calls]}] if calls else []
+        answers = transcript.answers(self._messages, [call.result() for call in calls], Tally())
+        results = [{"role": "user", "content": answers}] if calls else []
         last_error = next((decision for decision in reversed(decisions) if decision.error), ending)
         running = next((call.tool.name for call in calls if call.status == "running"), "")
         last_call = referee.memory.history[-1].tool if referee.memory.history and "." not in ending.rule else ""
@@ -179,7 +183,7 @@ class Record:
             "unknown_write": bool(memory["unknown_writes"]),
             "policy": {"name": policy.name, "revision": policy.revision},
             "context": referee.judge.run["context"],
-            "messages": [*self._conversation.messages, *results],
+            "messages": [*self._messages, *results],
             "system": self._request.get("system"),
             "tools": self._tools,
             "request": _storable(self._request, referee.judge.scrub),
@@ -187,7 +191,13 @@ class Record:
             "first_message": source["first_message"] if source else self._first_message,
             "pending": self.pending
             and {"content": self.pending[0], "calls": [dict(vars(each)) for each in self.pending[1]]},
-            "run": {**referee.meter.dump(), **memory, "told_to_stop": self.told_to_stop, "journal": journal},
+            "run": {
+                **referee.meter.dump(),
+                **memory,
+                "told_to_stop": self.told_to_stop,
+                "journal": journal,
+                "mends": list(self._mends),
+            },
         }
 
     def _target(self, ending: Decision) -> str:
@@ -206,9 +216,7 @@ class Record:
                 lines.append(f"Calls that {verb}: {', '.join(f'{tool} ({n})' for tool, n in counts.items())}.")
         if doubted := dict.fromkeys(write["tool"] for write in self._referee.memory.unknown_writes):
             lines.append(f"Calls that may or may not have taken effect: {', '.join(doubted)}.")
-        replies = (
-            each for each in reversed(self._conversation.messages[self._first_message :]) if each["role"] == "assistant"
-        )
+        replies = (each for each in reversed(self._messages[self._first_message :]) if each["role"] == "assistant")
         if said := next(filter(None, (text_of(blocks_of(reply["content"]), "") for reply in replies)), ""):
             lines.append(f"The model last said: {capped(said, 2000)}")
         return "\n".join(lines)

@@ -1,8 +1,9 @@
-"""What a run's next request holds: the history, the tools, `tool_choice` and cache marks."""
+"""What a run's next request holds: the history as it has been mended, the tools, `tool_choice` and cache marks."""
 
 from collections.abc import Iterator
 
 from policyloop.checks.content import Json, blocks_of, of_type
+from policyloop.core import mending
 from policyloop.loop.session import Session
 
 _CACHE = {"type": "ephemeral"}
@@ -10,8 +11,10 @@ _CACHE = {"type": "ephemeral"}
 
 class Requests:
     def __init__(self, session: Session, provider: str) -> None:
-        messages = session.conversation.messages
+        messages = session.messages
         self._session = session
+        self._mended: list[Json] = []  # the first `_reach` messages, after the first `_mends_applied` mends
+        self._reach = self._mends_applied = 0
         self._marks_blocks = provider != "anthropic"  # the clouds do not all take the top-level mark
         self._first_is_cached = any(message["role"] == "assistant" for message in messages)
         self._caches = session.policy.model.cache and not any(
@@ -20,7 +23,7 @@ class Requests:
 
     def next(self) -> Json:
         session = self._session
-        messages, tools = session.conversation.messages, session.toolbox.definitions
+        messages, tools = session.messages, session.toolbox.definitions
         is_first = not session.referee.meter.facts.turn
         request = {**session.request, "messages": messages, **({"tools": tools} if tools else {})}
         choice = request.get("tool_choice") or {}
@@ -29,12 +32,19 @@ class Requests:
         elif choice.get("type") in ("any", "tool") and not is_first:  # or the model could never answer
             request["tool_choice"] = {key: value for key, value in choice.items() if key != "name"} | {"type": "auto"}
         if self._caches and not session.wants_summary and (self._first_is_cached or not is_first):
-            if not self._marks_blocks:
-                request["cache_control"] = _CACHE
-            elif messages[-1]["role"] == "user" and (blocks := blocks_of(messages[-1]["content"])):
-                marked = [*blocks[:-1], {**blocks[-1], "cache_control": _CACHE}]
-                request["messages"] = [*messages[:-1], {**messages[-1], "content": marked}]
-        return request
+            request["cache_control"] = _CACHE
+        session.last_request = request
+        if session.mends:
+            request = mending.with_cache_mends({**request, "messages": self._mended_messages()}, session.mends)
+        return mending.with_mark_on_last_block(request) if self._caches and self._marks_blocks else dict(request)
+
+    def _mended_messages(self) -> list[Json]:
+        """A mend is about messages that have been sent, which never change. So each is worked out only once."""
+        messages, mends = self._session.messages, self._session.mends
+        if len(mends) > self._mends_applied:
+            self._mends_applied, self._reach = len(mends), mending.reach(mends)
+            self._mended = mending.mended_messages(messages[: self._reach], mends)
+        return [*self._mended, *messages[self._reach :]]
 
 
 def _markable(request: Json, tools: list[Json], messages: list[Json]) -> Iterator[Json]:

@@ -24,10 +24,13 @@ async def run(client: Any, start: Start) -> Outcome:
                 try:
                     reply = await model.ask()
                 except Exception as error:
+                    fault = classify(error, time.time())
+                    if session.mend(fault.status, fault.message):
+                        continue
                     if not session.has_acted and _is_mistake(error):
                         session.has_begun = False
                         raise
-                    await session.request_failed(classify(error, time.time()))
+                    await session.request_failed(fault)
                 else:
                     await session.step(reply)
             return await session.record.finish()

@@ -8,13 +8,14 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
+from policyloop.checks.attachments import tally_of
 from policyloop.checks.content import Json, error_result, of_type, text_of
 from policyloop.checks.fault import Fault
 from policyloop.checks.scrub import Scrubber, secret_values
+from policyloop.core import mending, transcript
 from policyloop.core.breaker import Breakers
 from policyloop.core.budget import Meter
 from policyloop.core.call import Turn
-from policyloop.core.conversation import Conversation
 from policyloop.core.decision import Action
 from policyloop.core.memory import Memory
 from policyloop.core.referee import Referee
@@ -28,8 +29,10 @@ from policyloop.loop.runtime import Clock, Runtime
 from policyloop.loop.tools import Toolbox
 from policyloop.loop.workers import Slots
 from policyloop.policy import Policy, PolicyError
+from policyloop.policy.variables import ErrorFacts
 from policyloop.store import Letter, Store
 
+_MAX_REFUSAL_CHARS = 2000
 _GOES_ON = ("tool_use", "pause_turn", "compaction")
 _ENDS: dict[str, tuple[Action, str]] = {
     "end_turn": ("complete", "The model finished."),
@@ -85,7 +88,8 @@ class Session:
         self.wants_summary = False  # the next reply is the forced summary
         self.has_acted = False  # until then, an error from the API is a mistake of set-up
         self.amend: Callable[[Turn], None] | None = None  # a replay's word on a turn, before anything is decided
-        self._failed_requests = 0
+        self.last_request: Json | None = None  # before its mends. None if the requests are not ours to mend
+        self._failed_requests = self._mends_in_a_row = 0
 
         run_id = earlier["run_id"] if earlier and resumes else f"run_{secrets.token_hex(10)}"
         memory = Memory.load(earlier["run"]) if earlier else Memory(run_id)
@@ -111,11 +115,22 @@ class Session:
         self.judge = referee.judge
         self.herald = Herald(host.on_event, runtime, run_id, scrubber)
         self.judge.listener = self.herald.decided
-        self.conversation = Conversation(messages, lambda name: referee.gate.policy_of(name).effect)
-        for use in self.conversation.doubtful_writes():
+        self.messages = transcript.opened(messages, lambda name: referee.gate.policy_of(name).effect)
+        self.call_ids, self._tally = transcript.call_ids(self.messages), tally_of(self.messages)
+        self.mends: list[Json] = []
+        if earlier:
+            self.mends = mending.carried_over(earlier["run"].get("mends", []), earlier["messages"], self.messages)
+        for use in transcript.doubtful_writes(self.messages):
             memory.doubt(use["name"], referee.gate.read(use).input)
         self.record = Record(
-            referee, self.conversation, self.request, self.toolbox.definitions, shared.store, self.herald, runtime
+            referee,
+            self.messages,
+            self.mends,
+            self.request,
+            self.toolbox.definitions,
+            shared.store,
+            self.herald,
+            runtime,
         )
         self.executor = Executor(
             referee, runtime, self.herald, self.toolbox.runnable, shared.slots, host.deps, self.record.before_write
@@ -129,6 +144,28 @@ class Session:
 
     def tick(self) -> None:
         self.referee.tick(self.runtime.clock.now())
+
+    def add(self, role: str, content: list[Json]) -> None:
+        if content:
+            self.messages.append({"role": role, "content": content})
+            self.call_ids |= transcript.call_ids(self.messages[-1:])
+            self._tally = self._tally.plus(content)
+
+    def mend(self, status: int, text: str) -> bool:
+        """Whether a refused request has been mended, so that it is worth making again."""
+        if self.last_request is None or self._mends_in_a_row >= self.policy.model.max_mends:
+            return False
+        self.tick()
+        mend = (
+            None if self.referee.meter.overdrawn() else mending.next_mend(status, text, self.last_request, self.mends)
+        )
+        if mend is None:
+            return False
+        self.mends.append(mend)
+        self._mends_in_a_row += 1
+        error = ErrorFacts("invalid_input", message=self.judge.clean(text, _MAX_REFUSAL_CHARS))
+        self.judge.decide("retry", "model.mend", mending.reason(mend), attempt=self._mends_in_a_row, error=error)
+        return True
 
     async def require_price(self) -> None:
         """A run that counts dollars does not start on a model with no price."""
@@ -162,28 +199,32 @@ class Session:
         """Take the model's reply, and run the calls that it asks for."""
         self.tick()
         self.referee.meter.charge(reply)
-        reason, calls = reply.get("stop_reason"), of_type("tool_use", reply["content"])
+        reason, calls = reply.get("stop_reason"), of_type("tool_use", transcript.served(reply["content"]))
+        if mending.is_worth_asking_again(reply) and self.mend(400, mending.WINDOW_FULL):
+            if self.request.get("stream") and of_type("text", reply["content"]):
+                self.herald.emit(StreamReset())
+            return
         if reason in (None, "schema_enforcement_failed") or (reason == "tool_use" and not calls):
             message = f"The reply is unusable, with stop reason {reason}." if reason else "The reply broke off."
             await self.request_failed(Fault("unavailable", code=reason or "", message=message, transient=True))
             return
-        self._failed_requests, self.has_acted = 0, True
+        self._failed_requests, self._mends_in_a_row, self.has_acted = 0, 0, True
         if self.record.keeper.superseded:
             await self.runtime.blocking(self.record.keeper.supersede)
         self.referee.log(
             reply=reason,
             context_tokens=self.referee.meter.facts.context_tokens,
-            message=len(self.conversation.messages),
+            message=len(self.messages),
             history=len(self.referee.memory.history),
             summary=self.wants_summary,
         )
         is_cut = reason not in (*_GOES_ON, "end_turn", "stop_sequence")
-        content = self.conversation.acceptable(reply["content"], is_cut)
-        text = text_of(reply["content"], "")  # with the spaces between citations, which history cannot keep
+        content = transcript.acceptable(reply["content"], self.call_ids, cut_off=is_cut)
+        text = text_of(reply["content"], "")
         if self.wants_summary:
             self.wants_summary = False
             if text.strip() and not calls and reason in ("end_turn", "stop_sequence", "max_tokens"):
-                self.conversation.add("assistant", content)
+                self.add("assistant", content)
                 self.record.text = text
             else:
                 if text and self.request.get("stream"):
@@ -212,20 +253,22 @@ class Session:
             self.record.pending = content, pending
             return
         self.has_acted = True
-        self.conversation.add("assistant", content)
+        self.add("assistant", content)
         self.record.turn = turn
         for batch in turn.batches():
             await self.executor.run(batch, turn)
         self.close(turn)
 
     def close(self, turn: Turn) -> None:
-        self.conversation.add("user", self.referee.close_turn(turn))
+        content = transcript.answers(self.messages, self.referee.close_turn(turn), self._tally)
         self.record.turn = None
         ending = self.judge.ending
         if ending and ending.action == "summarize" and self.referee.meter.affords_summary(self.referee.unsent_tokens):
             instruction = self.judge.render(self.policy.hints["summary"], self.judge.run)
-            self.wants_summary = bool(instruction) and self.conversation.instruct(instruction, unsent=bool(turn.calls))
-            self.record.told_to_stop = self.wants_summary
+            instructed = transcript.instructed(self.messages, content, instruction) if instruction else None
+            self.wants_summary = self.record.told_to_stop = instructed is not None
+            content = instructed or content
+        self.add("user", content)
 
     async def request_failed(self, fault: Fault) -> None:
         """Wait before the request is made again, or end the run."""
@@ -240,9 +283,10 @@ class Session:
 
     def _pass(self, content: list[Json], reason: str, text: str) -> None:
         """Take a reply on which no tool runs."""
-        self.conversation.add("assistant", content)
+        self.add("assistant", content)
         why = f"The call was not run, because the reply stopped with {reason}."
-        self.conversation.add("user", [error_result(use["id"], why) for use in of_type("tool_use", content)])
+        results = [error_result(use["id"], why) for use in of_type("tool_use", content)]
+        self.add("user", transcript.answers(self.messages, results, self._tally))
         if reason in _GOES_ON:
             self.close(Turn([]))
         else:

@@ -8,8 +8,8 @@ from typing import Any
 
 from policyloop import dlq
 from policyloop.checks.content import Json
+from policyloop.core import transcript
 from policyloop.core.budget import UNITS, Spent
-from policyloop.core.conversation import has_thinking
 from policyloop.core.decision import PendingCall
 from policyloop.loop.plain import plain_messages, plain_request
 from policyloop.loop.runtime import Runtime
@@ -91,12 +91,12 @@ def resumed(
             return
         await runtime.blocking(partial(record.keeper.claim, letter))
         record.source, session.has_begun = letter, True
-        conversation = session.conversation
         if pending:
-            await session.answer(conversation.acceptable(pending["content"], False), answers=answers)
-        elif letter["run"]["told_to_stop"] or (conversation.messages or [{}])[-1].get("role") == "assistant":
+            await session.answer(transcript.acceptable(pending["content"], session.call_ids), answers=answers)
+        elif letter["run"]["told_to_stop"] or (session.messages or [{}])[-1].get("role") == "assistant":
             hint = session.judge.render(policy.hints["resume"], session.judge.run)
-            conversation.instruct(hint or "Go on.", unsent=False)  # a history cannot end in the model's own words
+            # A history cannot end in the model's own words.
+            session.add("user", transcript.instructed(session.messages, [], hint or "Go on.") or [])
 
     return Start(session, begin)
 
@@ -130,7 +130,7 @@ def _answers(questions: list[PendingCall], approvals: Mapping[str, bool]) -> dic
 
 
 def _keep_definitions(session: Session, letter: Letter) -> None:
-    """Send the definitions exactly as before if they mean the same. Thinking blocks allow no other."""
+    """Send the definitions exactly as before if they mean the same. Any other costs the run its thinking."""
 
     def by_name(definitions: list[Json]) -> Json:
         return {each.get("name") or each.get("mcp_server_name", ""): {**each, "strict": None} for each in definitions}
@@ -138,12 +138,6 @@ def _keep_definitions(session: Session, letter: Letter) -> None:
     now, before = by_name(session.toolbox.definitions), by_name(letter["tools"])
     if now == before:
         session.toolbox.definitions[:] = letter["tools"]
-    elif has_thinking([*letter["messages"], letter["pending"] or {}]):
-        changed = ", ".join(sorted(name for name in now.keys() | before.keys() if now.get(name) != before.get(name)))
-        raise ValueError(
-            f"the run has thinking blocks, which the API ties to its tool definitions, and these have changed:"
-            f" {changed}. Pass the tools as they were; the letter's `tools` has their definitions"
-        )
 
 
 def _amount(name: str, amount: float | str | timedelta) -> float:

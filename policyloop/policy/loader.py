@@ -64,6 +64,7 @@ def assemble(draft: Draft) -> Policy:
         model=ModelPolicy(
             retry=tuple(retry[name] for name in draft.classes(model["retry"]).value if name in retry),
             cache=model["cache"].value,
+            max_mends=model["max_mends"].value,
         ),
         recovery=Recovery(**nest(layers.merged("recovery"))),
         mcp=Mcp(**nest(layers.merged("mcp"))),

@@ -82,6 +82,7 @@ class Budget:
 class ModelPolicy:
     retry: tuple[RetryClass, ...]
     cache: bool
+    max_mends: int
 
 
 @dataclass(frozen=True, slots=True)

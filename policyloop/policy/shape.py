@@ -139,6 +139,7 @@ class Budget(TypedDict, total=False):
 class Model(TypedDict, total=False):
     retry: Classes
     cache: Annotated[bool, _about("Use prompt caching once a run goes past its first turn.")]
+    max_mends: Annotated[Count, _about("Times in a row that a request which the API refuses is mended and sent again.")]
 
 
 class Recovery(TypedDict, total=False):

@@ -60,8 +60,10 @@ def test_deep_input_runs_or_is_refused_and_never_raises(depth):
     assert (outcome.status, bool(ran)) == ("completed", depth <= 100)
 
 
+@pytest.mark.unsendable_history
 def test_a_history_too_large_to_send_is_kept():
-    engine, tool = engine_for("tools.dump.max_result_chars = 40_000_000"), Tool(lambda: "x" * 34_000_000, "dump")
+    engine = engine_for("tools.dump.max_result_chars = 40_000_000\nmodel.max_mends = 0")
+    tool = Tool(lambda: "x" * 34_000_000, "dump")
     outcome = engine.run(ScriptedModel([call("dump")]).client(), tools=[tool], model=MODEL, max_tokens=9, messages=TASK)
     assert outcome.rule == "model.request_failed"
     assert engine.store.get(outcome.dead_letter_id)["messages"] == outcome.messages

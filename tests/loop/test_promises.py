@@ -69,7 +69,7 @@ def random_step(dice):
         reply("So.", never_run, stop_reason=odd_reason),
         reply("So.", stop_reason=odd_reason),
         stream_error(),
-        api_error(dice.choice([429, 500, 529, 413]), message=SECRET),
+        api_error(dice.choice([429, 500, 529, 422]), message=SECRET),
         reply(),
     ]
     return dice.choice(odd) if dice.random() < 0.2 else blocks

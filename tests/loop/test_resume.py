@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import anthropic
 import pytest
 
-from policyloop import AlreadyResumed, Engine, PolicyError, StoreError, Tool
+from policyloop import AlreadyResumed, Engine, PolicyError, StoreError
 from policyloop.store import Store
 from policyloop.store.triage import Filter, find
 from policyloop.testing import api_error, call, reply, thinking
@@ -149,13 +149,10 @@ def test_a_bad_key_on_resume_leaves_the_letter_open(run):
     assert run.resume(letter, ["Done."]).text == "Done."
 
 
-def test_changed_tools_are_refused_only_where_thinking_depends_on_them(run):
-    changed = [Tool(Shop().lookup, description="Reworded.")]
+def test_tools_in_another_order_keep_a_runs_thinking(run):
     letter = run([[thinking("Hm."), LOOKUP], api_error(413)], Shop().tools).state
-    with pytest.raises(ValueError, match=r"thinking.*changed: charge, lookup"):
-        run.resume(letter, [], changed)
     assert run.resume(letter, ["Done."], Shop().tools[::-1]).text == "Done."
-    assert run.resume(run([LOOKUP, api_error(413)], Shop().tools).state, ["Done."], changed).text == "Done."
+    assert run.requests[0]["messages"] == letter["messages"]
 
 
 def test_what_cannot_be_resumed_says_why():

@@ -1,11 +1,15 @@
 """Runs a script through an engine, in each flavour, and checks that every request was one the API accepts."""
 
 import asyncio
+import json
 from dataclasses import dataclass, field
 
+import anthropic
+import httpx2
 import pytest
 
-from policyloop import Engine
+from policyloop import Engine, Outcome
+from policyloop.core.mending import mended
 from policyloop.testing import ScriptedModel, VirtualClock, request_problem
 
 MODEL = "claude-sonnet-5-6"
@@ -40,23 +44,75 @@ class Driver:
     def sleeps(self):
         return self.engine.shared.clock.sleeps
 
-    def _drive(self, method, script, policy, engine, *arguments, **options):
+    def _drive(self, method, script, policy, engine, *arguments, refusals=0, **options):
+        """`refusals` is how many requests the model is to refuse, or None for any number."""
         self.engine = engine or engine_for(policy)
         self.model = script if isinstance(script, ScriptedModel) else ScriptedModel(script)
         self.events = []
         options = {"on_event": self.events.append, **({"stream": True} if self.stream else {}), **options}
-        if self.is_async:
-            outcome = asyncio.run(getattr(self.engine, f"a{method}")(self.model.async_client(), *arguments, **options))
-        else:
-            outcome = getattr(self.engine, method)(self.model.client(), *arguments, **options)
-        assert self.model.rejected == []
-        assert_sendable(outcome.messages)
+        outcome = self._outcome(method, *arguments, **options)
+        assert refusals in (None, len(self.model.rejected)), self.model.rejected
         return outcome
+
+    def _outcome(self, method, *arguments, **options):
+        if self.is_async:
+            return asyncio.run(getattr(self.engine, f"a{method}")(self.model.async_client(), *arguments, **options))
+        return getattr(self.engine, method)(self.model.client(), *arguments, **options)
+
+
+class GuardDriver(Driver):
+    """The same, in a loop of the host's own."""
+
+    def _outcome(self, method, state=None, **options):
+        client = self.model.client().with_options(max_retries=0)
+        with self.engine.guard(**options, **({"resume": state} if state else {})) as guard:
+            while not guard.done:
+                try:
+                    reply = client.beta.messages.create(**guard.request)
+                except anthropic.APIError as error:
+                    guard.failed(error)
+                else:
+                    guard.step(reply)
+        return guard.outcome
 
 
 @pytest.fixture(params=["sync", "async", "sync-streamed", "async-streamed"])
 def run(request):
     return Driver(request.param.startswith("async"), request.param.endswith("streamed"))
+
+
+@pytest.fixture(params=["sync", "async-streamed", "guard"])
+def surface(request):
+    """As `run`, with the guard too."""
+    is_async = request.param == "async-streamed"
+    return GuardDriver() if request.param == "guard" else Driver(is_async, stream=is_async)
+
+
+@pytest.fixture(autouse=True)
+def every_history_is_sent_again(request, monkeypatch):
+    """Whichever surface a test drives, the model must accept the history of each outcome."""
+    states, init = [], Outcome.__init__
+
+    def collect(outcome, *arguments, **keywords):
+        init(outcome, *arguments, **keywords)
+        states.append(json.dumps(outcome.state, default=str))  # at once, since a test may edit it
+
+    if not request.node.get_closest_marker("unsendable_history"):
+        monkeypatch.setattr(Outcome, "__init__", collect)
+    yield
+    for state in states:
+        assert refusal_of(json.loads(state)) is None
+
+
+def refusal_of(state):
+    """Why the model refuses a state's history, sent as it stands after its mends, or None if it accepts it."""
+    request = {"messages": state["messages"], "tools": state["tools"], "container": "any"}
+    if state["system"]:
+        request["system"] = state["system"]
+    body = json.dumps(mended(request, state["run"].get("mends", [])))
+    model = ScriptedModel(["Accepted."])
+    model.handler(httpx2.Request("POST", "http://127.0.0.1/v1/messages", content=body))
+    return next(iter(model.rejected), None)
 
 
 def assert_sendable(messages):
