@@ -95,7 +95,7 @@ def _restructured_answers(group: list[Json], asked: dict[str, list[Json]]) -> li
                 beside += words
     contents = list(map(_words, group))
     contents[0] = [*results, *beside, *contents[0]]
-    if not any(contents):
+    if not any(contents) and any(message["content"] for message in group):
         contents[0] = [text_block(_NOTHING)]
     return list(map(_holding, group, contents))
 

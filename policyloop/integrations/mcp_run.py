@@ -130,8 +130,8 @@ class Run:
         finally:
             del self._open[call.id]
             self._on_call(self, call)
-            session.add("assistant", [use])
-            session.add("user", [call.result()])
+            # Not through `add`, which would remember every id.
+            session.messages += [{"role": "assistant", "content": [use]}, {"role": "user", "content": [call.result()]}]
             del session.messages[1 : -2 * CALLS_IN_A_LETTER]
         return call
 

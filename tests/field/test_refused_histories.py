@@ -410,5 +410,6 @@ def test_a_random_chat_always_goes_on(seed):
         assert outcome.status in ("completed", "truncated"), outcome.reason
         assert outcome.messages[: len(known)] == known
         assert f"{number}?" in last_sent(run)
+        assert not any("break the API's rules" in mend.reason for mend in mends(outcome)), "none entered the history"
         state = stored(outcome)
     assert -1 not in ran and len(set(ran)) == len(ran)

@@ -93,6 +93,7 @@ def test_unknown_tools_that_share_an_id_are_each_fed_back(chat):
 
 
 @each_framework
+@pytest.mark.unsendable_history
 def test_a_tool_may_have_a_name_that_only_other_providers_take(chat):
     outcome = next(chat("", [("shop.charge", {"amount": 1}), "Done."], {"shop.charge": Shop().charge}))
     assert said(outcome) == ["charged 1"]

@@ -95,13 +95,15 @@ def every_history_is_sent_again(request, monkeypatch):
 
     def collect(outcome, *arguments, **keywords):
         init(outcome, *arguments, **keywords)
-        states.append(json.dumps(outcome.state, default=str))  # at once, since a test may edit it
+        if outcome.messages:  # a policy's test of one event has no history
+            states.append(json.dumps(outcome.state, default=str))  # at once, since a test may edit it
 
     if not request.node.get_closest_marker("unsendable_history"):
         monkeypatch.setattr(Outcome, "__init__", collect)
     yield
     for state in states:
-        assert refusal_of(json.loads(state)) is None
+        refusal = refusal_of(json.loads(state))
+        assert refusal is None, f"the test ended with a history that the API refuses: {refusal}"
 
 
 def refusal_of(state):
