@@ -146,9 +146,12 @@ class Session:
         self.referee.tick(self.runtime.clock.now())
 
     def add(self, role: str, content: list[Json]) -> None:
-        if content:
-            self.messages.append({"role": role, "content": content})
+        if not content:
+            return
+        self.messages.append({"role": role, "content": content})
+        if role == "assistant":
             self.call_ids |= transcript.call_ids(self.messages[-1:])
+        else:
             self._tally = self._tally.plus(content)
 
     def mend(self, status: int, text: str) -> bool:
