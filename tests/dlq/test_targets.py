@@ -176,6 +176,22 @@ def test_a_message_that_the_broker_drops_is_not_taken_for_delivered(rabbitmq, qu
         deliver_now(make_letter(), f"{rabbitmq.url}?{query}")
 
 
+def test_a_user_who_may_only_publish(rabbitmq, monkeypatch):
+    url, letter = rabbitmq.add_publisher("courier"), make_letter()
+    with rabbitmq.connect() as connection:
+        channel = connection.channel()
+        channel.queue_declare("given", durable=True)
+        channel.queue_bind("given", "amq.direct", "letters")
+    with pytest.raises(StoreError, match=r"no queue 'absent'.*ACCESS_REFUSED"):
+        deliver_now(letter, f"{url}?queue=absent")
+    # Some brokers refuse such a user even a passive declare.
+    monkeypatch.delattr(type(channel), "queue_declare")
+    monkeypatch.delattr(type(channel), "exchange_declare")
+    for query in ("queue=given", "exchange=amq.direct&routing_key=letters"):
+        deliver_now(letter, f"{url}?{query}")
+    assert [letter_id for letter_id, _ in rabbitmq.take(f"{url}?queue=given")] == [letter["id"]] * 2
+
+
 def test_a_broker_with_a_lower_limit_gets_a_summary(local, make_target):
     target, letter = make_target("rabbitmq"), awkward_letter(5_000_000)
     local.put(letter, target.url)

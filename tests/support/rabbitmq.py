@@ -80,6 +80,17 @@ class RabbitMQ:
         """The URL of a queue that does not exist yet."""
         return f"{self.url}?queue=letters-{next(self._serials)}"
 
+    def add_publisher(self, name):
+        """The URL of a new user, who may publish and do nothing else."""
+        control = Path(self._program).with_name("rabbitmqctl")
+        user = f'<<"{name}">>'
+        script = (
+            f'rabbit_auth_backend_internal:add_user({user}, <<"hunter2">>, <<"test">>),'
+            f'rabbit_auth_backend_internal:set_permissions({user}, <<"/">>, <<"^$">>, <<".*">>, <<"^$">>, <<"test">>).'
+        )
+        subprocess.run([control, "eval", script], env=self._environment, check=True, capture_output=True, timeout=120)
+        return self.url.replace("guest:guest", f"{name}:hunter2")
+
     def take(self, url):
         """Empty the queue, giving each message's id and body."""
         [queue] = parse_qs(urlsplit(url).query)["queue"]

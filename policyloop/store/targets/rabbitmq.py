@@ -1,4 +1,8 @@
-"""RabbitMQ: persistent, mandatory and confirmed, to `?queue=` or to `?exchange=` with `routing_key=`."""
+"""RabbitMQ: persistent, mandatory and confirmed, to `?queue=` or to `?exchange=` with `routing_key=`.
+
+Nothing is declared until a message has failed to arrive, so a user who may only publish is enough. Some brokers
+want the `configure` permission even for a passive declare.
+"""
 
 import queue
 import time
@@ -40,6 +44,7 @@ class Target:
         try:
             self._publish(letter["id"], body)
         except Refused:  # which is how a broker with a lower limit tells of it
+            self._check_exchange()
             if not stored or len(body) <= SUMMARY_LIMIT:
                 raise
             self._publish(letter["id"], encode_within(letter, SUMMARY_LIMIT))
@@ -49,15 +54,24 @@ class Target:
             self._connection.close(timeout=2)
 
     def _publish(self, letter_id: str, body: str) -> None:
+        answer = self._offer(letter_id, body)
+        if isinstance(answer, pika.spec.Basic.Return) and not self._exchange:
+            self._declare_queue()
+            answer = self._offer(letter_id, body)
+        if isinstance(answer, pika.spec.Basic.Return):
+            raise ConnectionError(f"the message is unroutable: no queue is bound to {self._routing_key!r}")
+        if not isinstance(answer, pika.spec.Basic.Ack):
+            raise ConnectionError("the broker rejected the message: the queue may be full")
+
+    def _offer(self, letter_id: str, body: str) -> Any:
         if not (self._channel and self._channel.is_open):
             self._open()
         properties = pika.BasicProperties(message_id=letter_id, content_type="application/json", delivery_mode=2)
         self._channel.basic_publish(self._exchange, self._routing_key, body.encode(), properties, mandatory=True)
         answer = self._answer()
         if isinstance(answer, pika.spec.Basic.Return):
-            raise ConnectionError(f"the message is unroutable: no queue is bound to {self._routing_key!r}")
-        if not isinstance(answer, pika.spec.Basic.Ack):
-            raise ConnectionError("the broker rejected the message: the queue may be full")
+            self._answer()  # an unroutable message is then confirmed, which must not count for the next one
+        return answer
 
     def _answer(self) -> Any:
         deadline = time.monotonic() + CONFIRM_WAIT
@@ -73,14 +87,23 @@ class Target:
     def _open(self) -> None:
         self._connection = self._connection or pika.Connection(self._parameters)
         self._channel = self._connection.channel()
-        if self._exchange:
-            self._channel.exchange_declare(self._exchange, passive=True)
-        else:
-            try:  # a queue that exists keeps its own type and arguments
-                self._channel.queue_declare(self._queue, passive=True)
-            except pika.exceptions.ChannelClosedByBroker:
-                self._channel = self._connection.channel()
-                self._channel.queue_declare(self._queue, durable=True)
-        # An unroutable message is returned and then confirmed, so the first answer is the one that counts.
         self._channel.add_on_return_callback(lambda channel, method, *message: self._answers.put(method))
         self._channel.confirm_delivery(lambda frame: self._answers.put(frame.method))
+
+    def _declare_queue(self) -> None:
+        try:
+            self._channel.queue_declare(self._queue, durable=True)
+        except pika.exceptions.ChannelClosedByBroker as error:
+            problem = f"there is no queue {self._queue!r}, and it could not be declared: {error.reply_text}"
+            raise ConnectionError(problem) from None
+
+    def _check_exchange(self) -> None:
+        """A closed channel does not tell us that the exchange is missing, so ask."""
+        if not self._exchange:
+            return
+        self._open()
+        try:
+            self._channel.exchange_declare(self._exchange, passive=True)
+        except pika.exceptions.ChannelClosedByBroker as error:
+            if error.reply_code == pika.spec.NOT_FOUND:
+                raise
