@@ -18,6 +18,7 @@ import pydantic
 import pytest
 from anthropic import beta_tool
 from anthropic.lib.tools import ToolError as SdkToolError
+from langchain.agents.middleware import wrap_tool_call
 from langchain_core.tools import StructuredTool, ToolException
 from pydantic_ai import ModelRetry
 from pydantic_ai.exceptions import ToolFailed
@@ -25,7 +26,7 @@ from pydantic_ai.exceptions import ToolFailed
 from policyloop import Tool, ToolError
 from policyloop.testing import ScriptedModel, call
 from tests.support import surfaces
-from tests.support.runs import Driver, engine_for, said
+from tests.support.runs import TASK, Driver, engine_for, said
 from tests.support.vendor import asked_twice, assert_held, assert_known
 
 ORDERS = {"7": {"total": 5}}
@@ -155,6 +156,16 @@ def test_46_and_39_on_every_surface(surface):
     assert not unknown
     assert failures_on(surface, pay, {"order": {"count": 1}, "key": "8"}) == [("failed", False)]
     assert failures_on(surface, pay, {"order": {"count": 1}, "key": "7"}) == [("failed", True)]
+
+
+def test_46_behind_the_applications_own_middleware():
+    def pay(key: str):
+        return ORDERS[key]
+
+    passing = wrap_tool_call(lambda request, handler: handler(request))
+    model = ScriptedModel([call("pay", {"key": "8"}), "Done."])
+    agent = surfaces.langchain_agent(engine_for(), model, [pay], after=[passing])
+    assert not agent.invoke({"messages": TASK})["outcome"].failed_calls[0].outcome_unknown
 
 
 @pytest.mark.parametrize("wrap", [beta_tool, lambda fn: pydantic.validate_call(fn, validate_return=True)])

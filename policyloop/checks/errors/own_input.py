@@ -58,6 +58,9 @@ def is_about_input(exc: BaseException, code: ToolCode, input: Mapping[str, Any])
         is_last = index == own[-1]
         if not is_last and frames[index + 1].f_code.co_name in _COMPREHENSIONS:
             continue  # the next frame is a part of the same function
+        if not is_last and package_of(frames[index + 1]) in FRAMEWORKS:
+            is_passed_input = False
+            continue  # a middleware of the application's, on the way to the tool
         place = _place_of(entries[index])
         if place is None or _has_sent(*place):
             return False
