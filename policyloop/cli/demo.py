@@ -91,7 +91,7 @@ def command(live: bool, output_format: str) -> None:
             outcome = engine.run(
                 client or ScriptedModel(script, summary=None).client(),
                 tools=_tools(),
-                on_event=None if quiet else View(),
+                on_event=None if quiet else View(engine.policy),
                 model=MODEL,
                 max_tokens=2048,
                 messages=[{"role": "user", "content": prompt}],

@@ -1,6 +1,7 @@
 """What `run` and `demo` share: a client for Claude, and a view of a run as it happens."""
 
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,10 +9,12 @@ from typing import Any
 import click
 
 from policyloop.checks.content import capped
+from policyloop.checks.scrub import Scrubber, secret_values
 from policyloop.cli.common import Problem, counted, echo
 from policyloop.core.decision import Decision
 from policyloop.loop import events
 from policyloop.loop.outcome import Outcome
+from policyloop.policy import Policy
 from policyloop.store import StoreError
 
 MODEL = "claude-sonnet-5-6"
@@ -44,7 +47,8 @@ def setup_mistakes() -> Iterator[None]:
 
 
 class View:
-    def __init__(self, *, err: bool = False) -> None:
+    def __init__(self, policy: Policy, *, err: bool = False) -> None:
+        self.scrubber = Scrubber(secret_values(os.environ), policy.redact)
         self._err = err
         self._mid_line = False
 
@@ -58,7 +62,7 @@ class View:
             self._line(f"  turn {event.turn}", bold=True)
         elif isinstance(event, events.AttemptStarted):
             again = f"  (attempt {event.attempt})" if event.attempt > 1 else ""
-            shown = capped(json.dumps(event.input, ensure_ascii=False), 300).replace("\n", " ")
+            shown = capped(json.dumps(self.scrubber.value(event.input), ensure_ascii=False), 300).replace("\n", " ")
             self._line(f"    call {event.tool} {shown}{again}")
         elif isinstance(event, Decision) and event.action != "complete":
             self._decision(event)

@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from policyloop.checks.scrub import Scrubber
 from policyloop.cli.common import Problem, echo, echo_json, load_tools, output_format, parse_context, printable
 from policyloop.cli.live import MODEL, View, claude, setup_mistakes
 from policyloop.engine import Engine
@@ -58,14 +59,15 @@ def command(
             from policyloop.integrations.mcp import mcp_tools
 
             tools += stack.enter_context(mcp_tools(server))
-        host: dict[str, Any] = {"tools": tools, "on_event": View(err=True)}
+        view = View(engine.policy, err=True)
+        host: dict[str, Any] = {"tools": tools, "on_event": view}
         request |= {"system": system} if system else {}
         messages = [{"role": "user", "content": prompt}]
         outcome = engine.run(client, messages=messages, context=parse_context(pairs, engine.policy), **host, **request)
         while outcome.pending and sys.stdin.isatty():
-            outcome = engine.resume(client, outcome.state, approvals=_approvals(outcome), **host)
+            outcome = engine.resume(client, outcome.state, approvals=_approvals(outcome, view.scrubber), **host)
     if output_format == "json":
-        echo_json(_as_json(outcome))
+        echo_json(_as_json(outcome, view.scrubber))
     elif outcome.text is not None:
         echo(outcome.text)
     elif outcome.pending:
@@ -74,19 +76,29 @@ def command(
     sys.exit(0 if outcome.status == "completed" else 1)
 
 
-def _approvals(outcome: Outcome) -> dict[str, bool]:
-    return {
-        call.id: click.confirm(printable(f"{call.reason}\nRun {call.tool} {json.dumps(call.input)}?"), err=True)
-        for call in outcome.pending
-    }
+def _approvals(outcome: Outcome, scrubber: Scrubber) -> dict[str, bool]:
+    answers = {}
+    for call in outcome.pending:
+        shown = json.dumps(scrubber.value(call.input))
+        answers[call.id] = click.confirm(printable(f"{call.reason}\nRun {call.tool} {shown}?"), err=True)
+    return answers
 
 
-def _as_json(outcome: Outcome) -> dict[str, Any]:
-    fields = ("status", "text", "rule", "reason", "run_id", "turns", "dead_letter_id", "dead_letter_error", "messages")
+def _as_json(outcome: Outcome, scrubber: Scrubber) -> dict[str, Any]:
+    def scrubbed(holder: dict[str, Any]) -> dict[str, Any]:
+        """A message, a block or a pending call, with each input in it scrubbed."""
+        if "input" in holder:
+            return {**holder, "input": scrubber.value(holder["input"])}
+        if holder.get("role") == "assistant" and isinstance(holder["content"], list):
+            return {**holder, "content": [scrubbed(block) for block in holder["content"]]}
+        return holder
+
+    fields = ("status", "text", "rule", "reason", "run_id", "turns", "dead_letter_id", "dead_letter_error")
     usage = {name: value for name, value in vars(outcome.usage).items() if name[0] != "_"}
     return {
         **{name: getattr(outcome, name) for name in fields},
+        "messages": [scrubbed(message) for message in outcome.messages],
         "usage": {**usage, "cost_usd": outcome.usage.cost_usd},
         "decisions": [vars(decision) for decision in outcome.decisions],
-        "pending": [vars(call) for call in outcome.pending],
+        "pending": [scrubbed(vars(call)) for call in outcome.pending],
     }

@@ -60,6 +60,37 @@ LEAKS = [
     ("é😀 \ud800 secret=§ é", "pä\udfffss"),
     ("password=§", "hunter2[x]!"),
     ("password=§ user=app", "{hunter2"),
+    ("Illegal header value b'§\\n'", RANDOM),
+    ("in header value: '§\\r\\n'", f"Token {RANDOM}"),
+    ("sent Basic § today", "Ym9iOmh1bnRlcjI="),
+    ("https://§:@api.example.com/", RANDOM[:14]),
+    ("app:§@tcp(db:3306)/shop", "hunter2"),
+    ("https://node.example/v3/§ failed", RANDOM[:32]),
+    ("https://shop.example/orders?consumer_key=§&page=2", "abc123"),
+    ("https://a.example/?q=1&appid=§", RANDOM),
+    ("https://a.example/?partnerKey=§", RANDOM),
+    ("X-Acme-Key: §\nHost: a", RANDOM),
+    ("ACME_KEY=§ ./pay", RANDOM),
+    ("Invalid API key §.", RANDOM),
+    ("the token '§' has expired", RANDOM),
+    ("Command '['curl', '-sS', '-u', 'bob:§', 'https://a.example']' failed", "hunter2"),
+    ("curl -H 'Accept: */*' " + "-d a=b " * 20 + "-su bob:§", "hunter2"),
+    ("curl 'localhost/?a=1&b=2' \\\n  -u bob:§", "hunter2"),
+    ("curl --user=bob:§ localhost", "hunter2"),
+    ("curl -u §: localhost", RANDOM),
+    ("Command '['/bin/false', '-u', 'bob:§']' failed", RANDOM),
+    ("Command '['/bin/false', '-p§']' failed", RANDOM),
+    ("Command '['mysql', '-uroot', '-p§', 'shop']' failed", "hunter2"),
+    ("mysqldump -u root -p'§' shop", "hunter2"),
+    ("sshpass -p § ssh -p 22 host", "hunter2"),
+    ("['docker', 'login', '-u', 'bob', '-p', '§']", "hunter2"),
+    ("redis-cli -h cache -a § ping", "hunter2"),
+    ("sqlcmd -U sa -P § -Q x", "hunter2"),
+    ("sqlplus app/§@db", "hunter2"),
+    ("[SQL: INSERT INTO t VALUES (?, ?)]\n[parameters: §]\n(Background on this error", "('bob', 'hunter2')"),
+    ("DETAIL:  Failing row contains (§).", "bob, hunter2"),
+    ("DETAIL:  Key (api_key)=(§) already exists.", "hunter2"),
+    ("password\n  Too short [type=too_short, input_value='§', input_type=str]", "hunter2"),
 ]
 
 
@@ -105,6 +136,14 @@ def test_a_quote_inside_a_value():
         "postgresql://app:${DB_PASSWORD}@db password=$PASSWORD token=<your token> secret={{ secret }}",
         "if token == other: pass",
         "/app/auth:12: error",
+        "mkdir -p build2/x86 && ssh -p 2222 host; gcc -pthread -pedantic-errors; docker run -u 1000:1000 -p 80:80 app",
+        "mysql -u root -p shop; mysql -P3306 --port=3306; curl -a http://a.example:8080/ && sort -u a:b",
+        f"https://a.example/v1/orders/{RANDOM[:32]}?sort_key={RANDOM}&idempotency_key={RANDOM}&key=created_at",
+        f"X-Idempotency-Key: {RANDOM} SORT_KEY=created_at",
+        "Basic authentication failed; Basic information; the token endpoint; password confirmation_required",
+        "cannot read secret /run/secrets/db2password or token tests/oauth2client.json",
+        "DETAIL:  Key (email)=(bob@example.com) already exists.",
+        "count\n  Not a number [type=int_parsing, input_value='many', input_type=str]",
     ],
 )
 def test_ordinary_text_stays(text):
@@ -153,6 +192,11 @@ def test_a_value_is_scrubbed_as_a_copy():
     assert json.dumps(value) == before
     value["rows"] = value
     assert "nested too deeply" in json.dumps(Scrubber().value(value))
+
+
+def test_a_command_that_is_a_list():
+    words = ["curl", "-u", "bob:hunter2", "--token", "abc123", "-d", 'é "a"\n']
+    assert Scrubber().value(words) == ["curl", "-u", f"bob:{REDACTED}", "--token", REDACTED, *words[-2:]]
 
 
 def test_secret_values():

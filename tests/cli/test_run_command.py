@@ -124,3 +124,17 @@ def test_the_demo_shows_four_runs_and_leaves_one_letter():
         ["summarize"],
         ["feedback", "trip"],
     ]
+
+
+@pytest.mark.parametrize("output_format", ["text", "json"])
+def test_71_the_inputs_that_it_prints_are_scrubbed(serve, tmp_path, monkeypatch, output_format):
+    monkeypatch.setenv("SHOP_TOKEN", "swordfish")
+    asks = rule("tool_call", "ask", 'call.input.name.startsWith("ask")')
+    (tmp_path / "policy.toml").write_text(f"redact.patterns = ['PIN-[0-9]+']\n{asks}")
+    name = "swordfish PIN-1234 curl -u bob:hunter2 localhost"
+    serve(call("greet", {"name": name}), call("greet", {"name": f"ask {name}"}))
+    output = cli(
+        "run", "Hello", "--tools", "tools.py", "--policy", "policy.toml", "--output-format", output_format
+    ).output
+    assert "curl -u bob:[redacted] localhost" in output
+    assert [secret for secret in ("swordfish", "PIN-1234", "hunter2") if secret in output] == []
