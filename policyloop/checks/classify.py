@@ -125,6 +125,8 @@ class _Classifier:
             if is_own and has_retried(error, self.code, self.input):
                 yield UNKNOWN
             is_translated = link is not links[-1] and link.reading is None and _is_translation(error)
+            if is_translated and may_have_retried(error, self.code, self.input):
+                yield UNKNOWN
             is_inside = not (is_own or is_translated)
             if is_inside and not self._is_shown(link, links[0].error):
                 yield UNKNOWN

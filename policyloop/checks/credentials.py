@@ -74,8 +74,9 @@ _ANY_PROGRAM = rf"{_START}(?:{'|'.join(_OPTIONS)})\b"
 _REST_OF_COMMAND = r"(?:\\\n|[^\n&]|&[^\n&])*"
 # Places that may hold a credential or an ordinary word. What stands there is hidden only if it looks generated.
 _KEY = r"([\w%+/~-][\w%+/=.~-]{10,}[\w=])"
+_SECRET_WORD = "(?:api[ _-]?|access |secret |invalid )key|token|password|secret|credentials?"
 _IF_OPAQUE = (
-    rf"""(?i:(?:api[ _-]?|access |secret |invalid )key|token|password|secret|credentials?)(?: is| was)? \\*["'`]?{_KEY}""",
+    rf"""(?i:{_SECRET_WORD})(?: is| was)? \\*["'`]?{_KEY}""",
     r"""[\s"']-p([A-Za-z0-9]{16,})(?:$|[\s"'\\])""",
     rf"(?i:[?&](?:key|app_?id|jwt|pass|pw|(?P<name>[\w-]+key)))={_KEY}",
     rf"""\b(?P<name>[Xx]-[\w-]+-[Kk]ey|[A-Z_]+_KEY)\\*["']?[:=] ?\\*["']?{_KEY}""",

@@ -145,6 +145,23 @@ def test_postgres_refusals_are_known(postgres, database, ledger, client):  # noq
     assert_known(lambda: client(database.replace(str(postgres.port), str(free_port())), "SELECT 1"))
 
 
+@pytest.mark.parametrize("client", [with_psycopg, with_sqlalchemy])
+def test_42_a_tools_own_second_try_finds_the_database_down(postgres, database, ledger, client):  # noqa: F811
+    def pay():
+        for attempt in range(2):
+            try:
+                return client(url, "INSERT INTO paid VALUES (1)")
+            except (psycopg.OperationalError, sqlalchemy.exc.OperationalError):
+                if attempt:
+                    raise
+        return None
+
+    with losing_replies(postgres.port, b"COMMIT\0", then_down=True) as port:
+        url = database.replace(str(postgres.port), str(port))
+        assert_held(pay)
+    assert rows(ledger) == 1
+
+
 def test_60_an_idempotent_tool_meets_a_deadlock(database, ledger):
     ledger.execute("INSERT INTO paid VALUES (1), (2)")
     attempts = []

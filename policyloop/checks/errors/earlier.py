@@ -54,7 +54,7 @@ def earlier_tries(exc: BaseException, context: Context | None) -> Iterator[Fault
 
 def may_have_retried(exc: BaseException, code: ToolCode, input: Container[str]) -> bool:
     """Whether it came through a retry loop that we do not know, and that does not show its first try."""
-    for frame in frames_of(exc):
+    for frame in (entry.tb_frame for entry in code.path_to(exc)):
         if package_of(frame) in _ACCOUNTED_FOR:
             continue
         name = frame.f_code.co_name
