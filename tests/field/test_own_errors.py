@@ -126,6 +126,14 @@ def test_46_the_model_corrects_its_call(function, bad, good):
     assert (outcome.status, outcome.dead_letter) == ("completed", None)
 
 
+def test_a_tool_that_fails_in_its_first_step_has_done_nothing():
+    def pay():
+        """Pay."""
+        return ORDERS["absent"]
+
+    assert failures_on(surfaces.run, pay, {}) == [("failed", False)]
+
+
 def positive(count):
     if count < 1:
         raise ValueError("it must be positive")
@@ -241,13 +249,20 @@ def too_late(order):
     return ORDERS[order]
 
 
+def by_a_task(order):
+    async def parse(text):
+        return int(text)
+
+    return parse(VENDOR.text(order))
+
+
 def constant(order):
     VENDOR.charge(order)
     return json.loads("<html>")
 
 
 @pytest.mark.parametrize(
-    "function", [echoed, rebound, keyed_by_input, by_a_helper, filled_in, updated, too_late, constant]
+    "function", [echoed, rebound, keyed_by_input, by_a_helper, filled_in, updated, too_late, by_a_task, constant]
 )
 def test_39_what_came_back_is_not_the_input_however_like_it(function):
     outcome = Driver()([call("pay", {"order": "A-1"})] * 2 + ["Done."], [Tool(function, "pay")])

@@ -291,7 +291,7 @@ def test_a_tools_own_validation_error_shows_no_value_of_its_own():
         password: SecretStr = Field(min_length=99)
 
     outcome = Driver()([call("connect"), "."], [Tool(lambda: Settings(password="horse-battery"), "connect")])
-    assert (outcome.failed_calls[0].kind, "horse" in str(outcome.state)) == ("failed", False)
+    assert (outcome.failed_calls[0].kind, "horse" in str(outcome.state)) == ("invalid_input", False)
 
 
 def test_documents_are_capped_and_a_huge_image_is_left_out():

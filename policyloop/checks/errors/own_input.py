@@ -66,7 +66,10 @@ def is_about_input(exc: BaseException, code: ToolCode, input: Mapping[str, Any])
             return False
         function, failed = place
         flow = _Flow(function, None if is_passed_input else input)
-        if not flow.reads_only_input(failed):
+        # Nothing can have come back before a tool's first step. A task or a callback has parameters of its own.
+        is_the_tool = len(own) == 1 and all(each.arg in input for each in function.args.args)
+        is_first_step = is_the_tool and _is_first_statement(failed, function)
+        if not flow.has_no_effects(failed) or not (is_first_step or flow.reads_input(failed)):
             return False
         if is_last and not beneath and isinstance(failed, ast.Call) and not flow.is_pure(failed):
             return False  # compiled code, which may be a client
@@ -98,19 +101,20 @@ class _Flow:
         for name, value in _assignments(function):
             self._values.setdefault(name, []).append(value)
 
-    def reads_only_input(self, failed: ast.AST) -> bool:
+    def has_no_effects(self, failed: ast.AST) -> bool:
+        """Whether all that went into the expression was worked out by calls that we know."""
         nodes = [node for node in self._sources(failed) if node is not failed]
         if any(isinstance(node, ast.Await | ast.Yield) for node in nodes):
             return False
-        return self._reads_input(failed) and all(self.is_pure(node) for node in nodes if isinstance(node, ast.Call))
+        return all(self.is_pure(node) for node in nodes if isinstance(node, ast.Call))
 
     def is_pure(self, call: ast.Call) -> bool:
         if _callee(call) in _PURE_CALLS:
             return True
         is_method = isinstance(call.func, ast.Attribute) and call.func.attr in _PURE_METHODS
-        return is_method and self._reads_input(call.func)
+        return is_method and self.reads_input(call.func)
 
-    def _reads_input(self, expression: ast.AST) -> bool:
+    def reads_input(self, expression: ast.AST) -> bool:
         return any(isinstance(node, ast.Name) and node.id in self._input for node in self._sources(expression))
 
     def _sources(self, expression: ast.AST) -> Iterator[ast.AST]:
@@ -156,6 +160,13 @@ def _bound_names(target: ast.AST) -> list[str]:
         case ast.Subscript() | ast.Attribute() | ast.Starred():
             return _bound_names(target.value)
     return []
+
+
+def _is_first_statement(failed: ast.AST, function: _Function) -> bool:
+    if isinstance(function, ast.Lambda):
+        return function.body is failed
+    statements = function.body[1:] if ast.get_docstring(function) else function.body
+    return getattr(statements[0], "value", None) is failed
 
 
 def _has_sent(function: _Function, failed: Any) -> bool:
