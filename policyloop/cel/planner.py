@@ -8,7 +8,8 @@ from typing import Any
 from policyloop.cel import steps
 from policyloop.cel.checker import unknown_function
 from policyloop.cel.errors import CelError
-from policyloop.cel.functions import FUNCTIONS
+from policyloop.cel.functions import FUNCTIONS, Function
+from policyloop.cel.functions.registry import Shortcut
 from policyloop.cel.limits import Frame
 from policyloop.cel.steps import Step
 from policyloop.cel.tree import Node
@@ -29,6 +30,11 @@ class Planner:
         self.watch = watch
         self.constants: dict[Step, Any] = {}
         self.given: set[str] = set()
+        # What was settled for each node, which the fast path uses too.
+        self.folded: dict[Node, Any] = {}
+        self.functions: dict[Node, Function] = {}
+        self.shortcuts: dict[Node, Shortcut] = {}
+        self.weights: dict[Node, int] = {}
         self.slots = 0
         self.weight = 0
 
@@ -37,6 +43,7 @@ class Planner:
         step: Step = getattr(self, f"_{node.kind}")(node, scope)
         if step in self.constants:
             self.weight = before + 1
+            self.folded[node] = self.constants[step]
             return step
         self.weight += _WEIGHTS.get(node.kind, 1)
         return self.watch(node, step) if self.watch else step
@@ -92,6 +99,7 @@ class Planner:
         arguments = self.plan_children(node, scope)
         if node.overload:
             function = replace(function, overloads=[node.overload], by_classes={})
+        self.functions[node] = function
         if function.given:
             self.given.update(function.given)
             self.weight += 2 * len(arguments)
@@ -101,6 +109,7 @@ class Planner:
             with suppress(CelError):
                 if shortcut := function.shortcut(self.frame, second):
                     self.weight += shortcut.steps - 2
+                    self.shortcuts[node] = shortcut
                     return self.fold(
                         steps.call_with_constant(node, function, arguments[0], second, shortcut), arguments
                     )
@@ -124,7 +133,8 @@ class Planner:
         self.slots += 1
         slot, before = self.slots, self.weight
         compute = self.plan(value, scope)
-        read = steps.bound_value(slot, compute, self.weight - before + 2)
+        self.weights[node] = self.weight - before + 2
+        read = steps.bound_value(slot, compute, self.weights[node])
         self.weight = before
         return steps.bind(slot, self.plan(body, {**scope, variable.value: read}))
 
@@ -134,6 +144,7 @@ class Planner:
         slot, before = self.slots, self.weight
         bodies = [self.plan(body, {**scope, variable.value: slot}) for body in node.children[2:]]
         weight, self.weight = self.weight - before + 1, before
+        self.weights[node] = weight
         if node.value in ("all", "exists"):
             return steps.quantify(node, source, slot, weight, bodies[0])
         transform = bodies.pop() if node.value == "map" else None

@@ -17,6 +17,9 @@ from policyloop.cel.values import TYPE_NAMES, conforms, export, kind_of
 
 _NO_BINDINGS: Mapping[str, Any] = MappingProxyType({})
 
+# The work, in steps, after which a program has earned its fast path. Each evaluation counts for at least 50.
+WARM_UP_STEPS = 10_000
+
 
 def compile(source: str, variables: Mapping[str, Type] | None = None, *, expect: Type | None = None) -> "Program":
     """Compile an expression, or raise a CelError with every problem. Without `variables`, any name is dynamic."""
@@ -31,7 +34,7 @@ def compile(source: str, variables: Mapping[str, Type] | None = None, *, expect:
 
 
 class Program:
-    """An expression that is ready to run. It never changes, so threads may share it."""
+    """An expression that is ready to run. Its meaning never changes, so threads may share it."""
 
     def __init__(self, source: str, tree: Node, type_names: frozenset[str], expect: Type, frame: Frame) -> None:
         self.source = source
@@ -39,6 +42,9 @@ class Program:
         planner = Planner(type_names, frame)
         self._run = planner.plan(tree, {})
         self._frame: Frame = [MAX_STEPS] + [None] * planner.slots
+        self._planner: Planner | None = planner  # until the fast path is made
+        self._fast: Step | None = None
+        self._work = 0
         # Results of these classes need no conversion and no check.
         self._ready = tuple(cls for cls in (bool, int, float, str) if conforms(cls(), expect) and not expect.choices)
         self.references = tuple(variable_paths(tree, type_names))
@@ -52,9 +58,23 @@ class Program:
 
     def evaluate(self, bindings: Mapping[str, Any] = _NO_BINDINGS) -> Any:
         """The expression's value. Nothing but CelError is raised."""
+        if self._fast:
+            frame = [MAX_STEPS // 2]
+            try:
+                value = self._fast(bindings, frame)
+                return value if type(value) in self._ready else self._finish(frame, value)
+            except Exception:  # The steps find the error, or the value in spite of it.
+                pass
+        elif (planner := self._planner) and self._work >= WARM_UP_STEPS:
+            from policyloop.cel import fastpath  # A short process never needs it.
+
+            self._planner = None
+            self._fast = fastpath.generate(self.tree, planner)
+            return self.evaluate(bindings)
         frame = self._frame.copy()
         try:
             value = self._run(bindings, frame)
+            self._work += 50 + MAX_STEPS - frame[0]
             return value if type(value) in self._ready else self._finish(frame, value)
         except Exception as error:
             raise self.tree.blame(error) from error.__cause__ or error

@@ -1,9 +1,14 @@
 """Our CEL against the other runtimes for Python, on the kinds of rule that policies hold.
 
 Each rule is compiled once. Each evaluation starts from plain Python data: only the variables that it reads.
+Besides the listed rules there are 40 that are drawn at random. A number on the command line draws others.
+"Cold" is ours before a rule has run often enough to get its fast path.
 """
 
+import re
+import sys
 import time
+from random import Random
 from statistics import geometric_mean
 
 import cel as rust
@@ -54,10 +59,51 @@ RULES = [
     "double(call.input.amount) * 1.2 + run.cost_usd > double(context.limit) && run.turn - call.attempt >= 2",
 ]
 
+FORMS = {
+    "RULE": [
+        *("TEST", "TEST && TEST", "TEST || (TEST && !(TEST))", "TEST ? TEST : TEST"),
+        *("LIST.exists(x, ITEM)", "LIST.all(x, ITEM || ITEM)", "LIST.filter(x, ITEM && ITEM).size() OP INT"),
+        *("TEST && LIST.exists_one(x, ITEM)", "size(LIST.map(x, [x])) OP INT"),
+    ],
+    "TEST": ["INT OP INT", "TEXT == TEXT", 'TEXT in ["a", "free"]', "TEXT.contains(TEXT)", "has(call.input.note)"],
+    "INT": [
+        "7",
+        "run.turn",
+        "context.limit",
+        "call.input.amount",
+        "size(TEXT)",
+        "(INT + run.turn)",
+        "int(run.cost_usd)",
+    ],
+    "TEXT": ['"sale"', "tool.name", "context.tier", "error.code", "call.input.to", "call.input.tags[1]"],
+    "OP": ["<", "<=", ">", ">=", "==", "!="],
+}
+ITEMS = {
+    "history": ["x.ok", "!x.ok", "x.tool == TEXT", 'x.tool.endsWith("_9")', 'x.tool in ["tool_1", "b"]'],
+    "calls": ["x.input.amount OP INT", "has(x.input.note)", "x.input.order != TEXT", 'x.tool.contains("fund")'],
+    "items": ["x.price OP 20.0", "x.count * 3 OP INT", "TEXT in x.tags", 'x.sku.matches("^sku-[0-9]$")'],
+    "amounts": ["x OP INT", "x - 1 OP INT", "x in [2, 3, 5]", "double(x) OP run.cost_usd"],
+    "emails": ["x == TEXT", 'x.startsWith("User")', "size(x) OP INT", "x in call.input.tags"],
+}
+
+
+def drawn(random):
+    name = random.choice(list(ITEMS))
+    forms, source = FORMS | {"LIST": [name], "ITEM": ITEMS[name]}, "RULE"
+    while hole := re.search("|".join(forms), source):
+        source = source.replace(hole[0], random.choice(forms[hole[0]]), 1)
+    return source
+
+
+def cold(source):
+    program = cel.compile(source)
+    program._planner = None  # so that it never gets a fast path
+    return program
+
 
 def contenders(source):
     """For each runtime, a function that evaluates the rule."""
-    ours = cel.compile(source)
+    ours, ours_cold = cel.compile(source), cold(source)
     data = {reference.path[0]: DATA[reference.path[0]] for reference in ours.references}
     in_cpp = google.NewEnv(variables=dict.fromkeys(data, google.Type.DYN)).compile(source)
     in_rust = rust.compile(source)
@@ -65,6 +111,7 @@ def contenders(source):
     in_python = environment.program(environment.compile(source))
     return {
         "policyloop": lambda: ours.evaluate(data),
+        "policyloop, cold": lambda: ours_cold.evaluate(data),
         "cel-expr-python": lambda: in_cpp.eval(data=data).value(),
         "common-expression-language": lambda: in_rust.execute(data),
         "cel-python": lambda: in_python.evaluate({name: celpy.json_to_cel(value) for name, value in data.items()}),
@@ -80,24 +127,35 @@ def microseconds(run, repeats):
 
 def measure(runs):
     """The best of seven interleaved rounds of about 10 ms."""
-    repeats = {name: max(1, int(10_000 / max(microseconds(run, 10), 0.1))) for name, run in runs.items()}
+    microseconds(runs["policyloop"], 250)
+    repeats = {name: max(1, int(10_000 / max(microseconds(run, 2), 0.1))) for name, run in runs.items()}
     rounds = [{name: microseconds(run, repeats[name]) for name, run in runs.items()} for _ in range(7)]
     return [min(times[name] for times in rounds) for name in runs]
 
 
-def main():
-    print(f"{'ours':>7} {'C++':>7} {'Rust':>7} {'celpy':>7} {'lead':>6}  (microseconds; lead over the faster native)")
-    over_native, over_celpy = [], []
-    for source in RULES:
+def compare(title, rules):
+    print(f"{'ours':>7} {'cold':>7} {'C++':>7} {'Rust':>7} {'celpy':>7} {'lead':>6}  {title}")
+    leads = {"the faster native runtime": [], "the same, cold": [], "cel-python": []}
+    for source in rules:
         runs = contenders(source)
         answers = {name: bool(run()) for name, run in runs.items()}
-        assert all(answers.values()), (source, answers)
-        ours, cpp, in_rust, in_python = measure(runs)
-        over_native.append(min(cpp, in_rust) / ours)
-        over_celpy.append(in_python / ours)
-        print(f"{ours:7.2f} {cpp:7.2f} {in_rust:7.2f} {in_python:7.0f} {over_native[-1]:5.1f}x  {source}")
-    for name, leads in (("the faster native runtime", over_native), ("cel-python", over_celpy)):
-        print(f"Over {name}: {geometric_mean(leads):.1f}x by geometric mean, {min(leads):.1f}x at the least")
+        assert len(set(answers.values())) == 1, (source, answers)
+        ours, ours_cold, cpp, in_rust, in_python = measure(runs)
+        native = min(cpp, in_rust)
+        for found, lead in zip(leads.values(), (native / ours, native / ours_cold, in_python / ours), strict=True):
+            found.append(lead)
+        print(
+            f"{ours:7.2f} {ours_cold:7.2f} {cpp:7.2f} {in_rust:7.2f} {in_python:7.0f} {native / ours:5.1f}x  {source}"
+        )
+    for name, found in leads.items():
+        print(f"Over {name}: {geometric_mean(found):.1f}x by geometric mean, {min(found):.1f}x at the least")
+
+
+def main():
+    print("Microseconds, and our lead over the faster native runtime.")
+    compare("Listed rules", RULES)
+    random = Random(int(sys.argv[1]) if sys.argv[1:] else 0)
+    compare("Drawn rules", [drawn(random) for _ in range(40)])
 
 
 if __name__ == "__main__":

@@ -120,13 +120,17 @@ def _in_list(frame: Frame, value: Any, elements: Sequence[Any]) -> bool:
     return any(equal(frame, value, element) for element in elements)
 
 
+def is_among(value: object, choices: frozenset[object]) -> bool:
+    return value in choices
+
+
 def _in_constant(frame: Frame, elements: Any) -> Shortcut | None:
     if kind_of(elements) != "list":
         return None
     spend(frame, len(elements))
     for cls in (str, int):
         if all(type(element) is cls for element in elements):
-            return Shortcut((cls,), lambda value, choices: value in choices, frozenset(elements), 8 * SHORT_TEXT)
+            return Shortcut((cls,), is_among, frozenset(elements), 8 * SHORT_TEXT)
     return None
 
 
