@@ -15,11 +15,12 @@ if TYPE_CHECKING:
     from policyloop.loop.outcome import Outcome, RunFailed
     from policyloop.loop.tools import Tool
     from policyloop.policy import PolicyError
-    from policyloop.store import AlreadyResumed, StoreError
+    from policyloop.store import AlreadyResumed, ChatBusy, StoreError
 
 __all__ = [
     "AlreadyResumed",
     "CallContext",
+    "ChatBusy",
     "Decision",
     "Engine",
     "Outcome",
@@ -36,6 +37,7 @@ __all__ = [
 _HOMES = {
     "AlreadyResumed": "dlq",
     "CallContext": "loop.functions",
+    "ChatBusy": "store",
     "Decision": "core.decision",
     "Engine": "engine",
     "Outcome": "loop.outcome",

@@ -1,21 +1,31 @@
-"""The public face: a policy, and the runs made under it."""
+"""The public entry point: a policy, and the runs made under it."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import wait
 from typing import Any, Self
 
+from policyloop.chat import Chat
 from policyloop.loop import start
-from policyloop.loop.events import Listener, Watch
+from policyloop.loop.clock import Clock, SystemClock
+from policyloop.loop.events import Listener
 from policyloop.loop.guard import AsyncGuard, Guard
 from policyloop.loop.outcome import Outcome
 from policyloop.loop.prices import provider_of
-from policyloop.loop.runtime import AsyncRuntime, Clock, Runtime, SyncRuntime, SystemClock, drive
-from policyloop.loop.session import Host, Session, Shared
-from policyloop.loop.start import Grant, Start, State
+from policyloop.loop.reporter import Tracer
+from policyloop.loop.run import run
+from policyloop.loop.runner import Host, Runner, Shared
+from policyloop.loop.runtime import AsyncRuntime, Runtime, SyncRuntime, drive
+from policyloop.loop.start import Grant, Resumption, Saved, Start
+from policyloop.loop.stepwise import StoredSession
+from policyloop.loop.tools import declared_tools
+from policyloop.loop.workers import WORKERS
 from policyloop.policy import Policy, PolicyError, Watcher, load, loads
-from policyloop.store import Store, check_target
+from policyloop.store import Store, chats, check, check_target
 
-Telemetry = Callable[[Session], Watch]
+Telemetry = Callable[[Runner], Tracer]
+
+SHUTDOWN_SECONDS = 5.0  # how long `close` waits for cancelled runs to be stored
 
 
 class Engine:
@@ -71,12 +81,12 @@ class Engine:
         context: Mapping[str, Any] | None = None,
         deps: Any = None,
         on_event: Listener | None = None,
-        previous: State | None = None,
+        previous: Saved | None = None,
         **request: Any,
     ) -> Outcome:
         """Run a task to its end. Every other keyword goes to the Messages API."""
         host = Host(tools, request, context, deps, on_event, provider_of(client))
-        return drive(_run(client, self._fresh(SyncRuntime(self.shared.clock), host, messages, previous)))
+        return drive(run(client, self._fresh(SyncRuntime(self.shared.clock), host, messages, previous)))
 
     async def arun(
         self,
@@ -87,21 +97,22 @@ class Engine:
         context: Mapping[str, Any] | None = None,
         deps: Any = None,
         on_event: Listener | None = None,
-        previous: State | None = None,
+        previous: Saved | None = None,
         **request: Any,
     ) -> Outcome:
         """As `run`, with an async client."""
         host = Host(tools, request, context, deps, on_event, provider_of(client))
-        return await _run(client, self._fresh(AsyncRuntime(self.shared.clock), host, messages, previous))
+        return await run(client, self._fresh(AsyncRuntime(self.shared.clock), host, messages, previous))
 
     def resume(
         self,
         client: Any,
-        state: State | str,
+        state: Saved | str,
         *,
         tools: Iterable[Any],
         approvals: Mapping[str, bool] | None = None,
         grant: Grant | None = None,
+        adopt: bool = False,
         context: Mapping[str, Any] | None = None,
         deps: Any = None,
         on_event: Listener | None = None,
@@ -110,19 +121,21 @@ class Engine:
         """Go on with a paused run or a letter, given whole or by its id. A second try raises `AlreadyResumed`.
 
         `grant` adds to the budget, as in `{"max_turns": 5}`. `context` and API keywords override the stored ones.
+        A state of another store is refused, unless this one is to `adopt` it.
         """
         host = Host(tools, request, context, deps, on_event, provider_of(client))
-        begun = drive(self._resumed(SyncRuntime(self.shared.clock), host, state, approvals, grant))
-        return drive(_run(client, begun))
+        begun = drive(self._resumed(SyncRuntime(self.shared.clock), host, state, Resumption(approvals, grant, adopt)))
+        return drive(run(client, begun))
 
     async def aresume(
         self,
         client: Any,
-        state: State | str,
+        state: Saved | str,
         *,
         tools: Iterable[Any],
         approvals: Mapping[str, bool] | None = None,
         grant: Grant | None = None,
+        adopt: bool = False,
         context: Mapping[str, Any] | None = None,
         deps: Any = None,
         on_event: Listener | None = None,
@@ -130,7 +143,10 @@ class Engine:
     ) -> Outcome:
         """As `resume`, with an async client."""
         host = Host(tools, request, context, deps, on_event, provider_of(client))
-        return await _run(client, await self._resumed(AsyncRuntime(self.shared.clock), host, state, approvals, grant))
+        return await run(
+            client,
+            await self._resumed(AsyncRuntime(self.shared.clock), host, state, Resumption(approvals, grant, adopt)),
+        )
 
     def guard(
         self,
@@ -140,10 +156,11 @@ class Engine:
         context: Mapping[str, Any] | None = None,
         deps: Any = None,
         on_event: Listener | None = None,
-        previous: State | None = None,
-        resume: State | str | None = None,
+        previous: Saved | None = None,
+        resume: Saved | str | None = None,
         approvals: Mapping[str, bool] | None = None,
         grant: Grant | None = None,
+        adopt: bool = False,
         client: Any = None,
         **request: Any,
     ) -> Guard:
@@ -158,17 +175,39 @@ class Engine:
 
         async def begin(runtime: Runtime) -> Start:
             if resume is not None:
-                return await self._resumed(runtime, host, resume, approvals, grant)
+                return await self._resumed(runtime, host, resume, Resumption(approvals, grant, adopt))
             return self._fresh(runtime, host, messages or (), previous)
 
-        return Guard(begin, self.shared.clock, host.provider)
+        return Guard(begin, self.shared.clock)
 
     def aguard(self, **options: Any) -> AsyncGuard:
         """As `guard`, and with its keywords, for `async with`."""
         return AsyncGuard(self.guard(**options))
 
+    def chat(self, chat_id: str) -> Chat:
+        """The chat that is kept in the store under this id. Its first message creates it."""
+        return Chat(self.shared, lambda: self.policy, chat_id)
+
+    def session(
+        self,
+        chat_id: str,
+        *,
+        tools: Iterable[Any] | None = None,
+        context: Mapping[str, Any] | None = None,
+        on_event: Listener | None = None,
+        model: str = "",
+    ) -> StoredSession:
+        """A stored chat, for a host that makes the requests and runs the tools itself.
+
+        `tools` may be bare definitions. Without them, any name and input is valid. `model` tells whose prices hold.
+        """
+        host = Host(declared_tools(tools or ()), {"model": model} if model else {}, context, None, on_event)
+        return StoredSession(self.shared, lambda: self.policy, chat_id, host, has_tools=tools is not None)
+
     def close(self) -> None:
-        """Stop watching, and give undelivered letters a brief last try."""
+        """Wait briefly for cancelled runs to be stored, stop watching, and give undelivered letters a last try."""
+        cancelled = [runner for runner in self.shared.running.copy() if runner.is_cancelled]
+        wait([WORKERS.submit(runner.store_cancelled) for runner in cancelled], SHUTDOWN_SECONDS)
         if self._watcher:
             self._watcher.close()
         self.store.close()
@@ -179,21 +218,18 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _fresh(self, runtime: Runtime, host: Host, messages: Iterable[Any], previous: State | None) -> Start:
+    def _fresh(self, runtime: Runtime, host: Host, messages: Iterable[Any], previous: Saved | None) -> Start:
         return start.fresh(self.shared, self.policy, runtime, host, messages, previous)
 
-    async def _resumed(
-        self,
-        runtime: Runtime,
-        host: Host,
-        state: State | str,
-        approvals: Mapping[str, bool] | None,
-        grant: Grant | None,
-    ) -> Start:
+    async def _resumed(self, runtime: Runtime, host: Host, state: Saved | str, resumption: Resumption) -> Start:
         letter: Any = state
         if isinstance(state, str) and not state.lstrip().startswith("{"):
             letter = await runtime.blocking(lambda: self.store.get(state))
-        return start.resumed(self.shared, self.policy, runtime, host, letter, approvals, grant)
+        loaded, name = None, check(letter).get("chat")
+        if name and letter.get("store") == await runtime.blocking(lambda: self.store.database.identity()):
+            loaded = await runtime.blocking(lambda: chats.load(self.store.database, name))
+        chat = loaded if loaded and loaded.state else None
+        return start.resumed(self.shared, self.policy, runtime, host, letter, resumption, chat)
 
     def _accept(self, policy: Policy) -> None:
         """A target that can never work is a mistake of set-up, and is better met now than at the first trip."""
@@ -204,9 +240,3 @@ class Engine:
                 raise PolicyError(f"dlq.{name}.url: {error}") from None
         for url in policy.targets.values() if self.store.explicit else ():
             self.store.deliver_to(url)
-
-
-async def _run(client: Any, begun: Start) -> Outcome:
-    from policyloop.loop.run import run  # with the SDK, which takes a second to import
-
-    return await run(client, begun)

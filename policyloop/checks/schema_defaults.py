@@ -59,3 +59,15 @@ def _may_fit(node: dict[str, Any], value: Any) -> bool:
 
 def _fields(node: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
     return ((name, each) for name, each in node.get("properties", {}).items() if isinstance(each, dict))
+
+
+def required_fields(value: Any, node: Any, root: dict[str, Any]) -> tuple[set[str], dict[str, Any]]:
+    """The fields that a schema requires of a value, and the schema of each field. An array's items are under ""."""
+    required: set[str] = set()
+    children: dict[str, Any] = {}
+    for part in _parts(node, value, root, 0):
+        required.update(part.get("required", ()))
+        children.update(_fields(part))
+        if "items" in part:
+            children[""] = part["items"]
+    return required, children

@@ -1,0 +1,1 @@
+"""Everything that decides. `decide.py` explains the design."""

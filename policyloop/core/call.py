@@ -1,105 +1,155 @@
-"""One `tool_use` block on its way to a `tool_result`, and the words in which the model hears of a failure."""
+"""One `tool_use` block on its way to a `tool_result`."""
 
 import math
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal
+
+from msgspec import Struct
 
 from policyloop.checks.content import Content, Json, error_result, with_note
-from policyloop.checks.schema import InputSchema
-from policyloop.checks.violation import Violation
-from policyloop.core.decision import Decision
-from policyloop.policy import ToolPolicy
-from policyloop.policy.variables import CallFacts, Effect, ErrorFacts, PastCall, ToolFacts
-
-Scrub = Callable[[str], str]
+from policyloop.checks.fingerprint import digest
+from policyloop.core.decision import Decision, PendingCall
+from policyloop.core.events import Scope
+from policyloop.core.memory import Claim, Identity, Past
+from policyloop.policy.variables import Effect, ErrorFacts
 
 MAY_HAVE_LANDED = "The outcome is unknown: the call may have taken effect."
 INTERRUPTED = "The call was interrupted before it gave a result."
-_NEVER_BEGAN = "The call was not run, because the run was interrupted first."
+NEVER_BEGAN = "The call was not run, because the run was interrupted first."
+
+# A call goes from "new" through "admitted" and "running" to "ok" or "failed". It may be answered without running:
+# "invalid" and "refused" count as failures, and "skipped" does not.
+CallStatus = Literal["new", "admitted", "running", "ok", "failed", "invalid", "refused", "skipped"]
 
 
-class Signature(NamedTuple):
-    """What the core knows of a tool, beyond its policy."""
+class Answer(Struct, frozen=True, omit_defaults=True):
+    """What a person said of a call."""
 
-    schema: InputSchema | None = None
-    defaults: Json | None = None  # the schema again, if it has any default
-    effect: Effect | None = None  # what the tool's own code declares
-    parse: Callable[[Json], Json] | None = None  # the input as the tool's own types read it
-    wants_key: bool = False
-    claimed_effect: Effect | None = None  # what an MCP server says, which counts only if the policy trusts it
-    validate: Callable[[Json], list[Violation]] | None = None  # the tool's own validators, for input that fits `schema`
+    approved: bool
+    digest: str  # of the call that they were shown
 
 
-@dataclass(slots=True, kw_only=True)
-class Call(CallFacts):
-    """`input` is what rules see. `given` is what the tool gets: the same, with defaults left for it to apply."""
-
-    tool: ToolFacts
-    policy: ToolPolicy
+class Call(Struct, kw_only=True, omit_defaults=True):
+    id: str
+    tool: str
     turn: int
-    given: Json
-    # "invalid" and "failed" go to `tool_error` rules. They and "refused" count as failures; "skipped" does not.
-    status: Literal["new", "running", "ok", "invalid", "failed", "refused", "skipped"] = "new"
-    content: Content = ""
-    novelty: Hashable = None  # a success is progress unless the run has seen this before
-    error: ErrorFacts | None = None
-    other_errors: list[ErrorFacts] = field(default_factory=list)  # `error` again, about each further violation
-    advice: str = ""  # the hint of the tool's own `ToolError`
-    notes: list[str] = field(default_factory=list)
-    decisions: list[Decision] = field(default_factory=list)
+    written: Any  # the input as the model wrote it
+    is_listed: bool = True  # false for a call that another tool made, which no message shows
+
+    given: Json = {}  # what the tool gets
+    input: Json = {}  # what rules see: the same, with the schema's defaults filled in
+    effect: Effect = "write"
+    is_likely_read: bool = False
+    is_polling: bool = False
+    fingerprint: str = ""
+    identity: Identity | None = None
+
+    status: CallStatus = "new"
+    is_due: bool = False  # its turn to run has come, so later calls see it in `run.history`
+    is_charged: bool = False  # it counts against the budget
+    is_settled: bool = False  # its result is final
+    prior_failures: int = 0
+    question: PendingCall | None = None
+    answer: Answer | None = None
     idempotency_key: str = ""
-    settled: bool = False
+    breaker_key: str = ""
+    claim: Claim | None = None
+
+    attempt: int = 0
+    retry_in: float | None = None  # seconds until the next attempt, if there is to be one
+    content: Content = ""
+    novelty: str = ""  # a success is progress unless the run has seen this before
+    error: ErrorFacts | None = None
+    other_errors: list[ErrorFacts] = []  # `error` again, about each further violation of the schema
+    advice: str = ""  # the hint of the tool's own `ToolError`
+    notes: list[str] = []
+    decisions: list[Decision] = []  # kept here until the turn closes, so that a faster read does not change their order
 
     @property
-    def unknown(self) -> bool:
+    def is_unknown(self) -> bool:
         """Whether this is a write that may have taken effect, were the run to end now."""
         if self.status == "running":
-            return self.tool.effect == "write"
+            return self.effect == "write"
         return self.error is not None and self.error.outcome_unknown
 
-    def past(self) -> PastCall:
-        return PastCall(self.tool.name, self.input, self.status == "ok", self.unknown)
+    @property
+    def is_failure(self) -> bool:
+        return self.status in ("failed", "invalid", "refused")
 
-    def diagnostic(self) -> str:
-        if self.status == "running":
-            return interrupted(self.tool.effect)
-        if self.error is None or self.status == "skipped":
-            return self.error.message if self.error else _NEVER_BEGAN
-        lines = [f"Error ({self.error.kind}): {self.error.message}"]
-        if self.error.field and self.status == "failed":
-            received = f"; received {self.error.value}" if self.error.value else ""
-            lines.append(f"Field: {self.error.field}{received}")
-        if self.error.retry_after_seconds and not self.error.outcome_unknown:
-            lines.append(f"It can be tried again in {math.ceil(self.error.retry_after_seconds)} seconds.")
-        return "\n".join([*lines, MAY_HAVE_LANDED] if self.error.outcome_unknown else lines)
+    @property
+    def may_begin(self) -> bool:
+        """Whether its next step is an attempt."""
+        return self.status == "admitted" or self.retry_in is not None
+
+    @property
+    def digest(self) -> str:
+        return digest(self.tool, self.input)
+
+    @property
+    def keys(self) -> list[str]:
+        """Another spelling of this call shares one of these."""
+        return self.identity.exact if self.identity else [self.fingerprint]
+
+    def keeps_claim(self, scope: Scope) -> bool:
+        """A host that shows only its calls has no branches, so there only a write in doubt keeps its claim."""
+        return self.is_unknown or (self.status == "ok" and scope != "calls")
+
+    def use(self) -> Json:
+        return {"type": "tool_use", "id": self.id, "name": self.tool, "input": self.written}
+
+    def past(self, run_id: str, at: float) -> Past:
+        is_outage = self.error is None or self.error.kind in ("timeout", "unavailable")
+        return Past(
+            self.tool,
+            self.input,
+            self.status == "ok",
+            self.is_unknown,
+            id=self.id,
+            run_id=run_id,
+            at=at,
+            effect=self.effect,
+            fingerprint=self.fingerprint,
+            identity=self.identity,
+            content=self.content if self.status == "ok" else None,
+            idempotency_key=self.idempotency_key,
+            claim=self.claim,
+            is_likely_read=self.is_likely_read,
+            is_outage=self.is_unknown and is_outage,
+        )
+
+    def past_so_far(self, at: float) -> Past:
+        """As a call beside it sees it: not yet a success, whichever of the two ends first."""
+        return Past(self.tool, self.input, id=self.id, at=at, effect=self.effect)
 
     def result(self) -> Json:
-        """The `tool_result`. It is true at every moment, so a run can be stored in mid-call."""
+        """The `tool_result`. It is true at every moment, so a run can end in mid-call."""
         if self.status != "ok":
-            return error_result(self.id, "\n\n".join(filter(None, [self.diagnostic(), self.advice, *self.notes])))
+            parts = [self._diagnostic(), self.advice, *self.notes]
+            return error_result(self.id, "\n\n".join(part for part in parts if part))
         content = self.content
         for note in self.notes:
             content = with_note(content, note)
         return {"type": "tool_result", "tool_use_id": self.id, "content": content}
 
-
-@dataclass(slots=True)
-class Turn:
-    calls: list[Call]
-    write_unknown: bool = False
-    answers: dict[str, bool] = field(default_factory=dict)  # what a person said of each call
-
-    def batches(self) -> list[list[Call]]:
-        """Reads that follow one another run together. Any other call runs alone, in the order asked."""
-        batches: list[list[Call]] = []
-        for call in self.calls:
-            if batches and call.tool.effect == "read" == batches[-1][0].tool.effect:
-                batches[-1].append(call)
-            else:
-                batches.append([call])
-        return batches
+    def _diagnostic(self) -> str:
+        error = self.error
+        if self.status == "running":
+            return interrupted(self.effect)
+        if error is None:
+            return NEVER_BEGAN
+        if self.status == "skipped":
+            return error.message
+        lines = [f"Error ({error.kind}): {error.message}"]
+        if error.field and self.status == "failed":
+            received = f"; received {error.value}" if error.value else ""
+            lines.append(f"Field: {error.field}{received}")
+        if error.outcome_unknown:
+            lines.append(MAY_HAVE_LANDED)
+        elif error.retry_after_seconds:
+            lines.append(f"It can be tried again in {math.ceil(error.retry_after_seconds)} seconds.")
+        return "\n".join(lines)
 
 
 def interrupted(effect: Effect) -> str:
-    return f"Error (failed): {INTERRUPTED}" + (f"\n{MAY_HAVE_LANDED}" if effect == "write" else "")
+    """The result of a call that began and never ended."""
+    text = f"Error (failed): {INTERRUPTED}"
+    return f"{text}\n{MAY_HAVE_LANDED}" if effect == "write" else text

@@ -1,4 +1,4 @@
-"""What the core hands back: decisions, and the record of a call that failed."""
+"""What users see of the core's work: decisions, calls that failed, and calls that wait for a person."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -6,7 +6,7 @@ from typing import Any, Literal
 Action = Literal["retry", "feedback", "warn", "ask", "summarize", "trip", "complete", "truncate", "skip"]
 Status = Literal["completed", "summarized", "truncated", "tripped", "paused"]
 
-# The actions that end a run, and how.
+# How a run ends, by the action that ended it.
 ENDINGS: dict[Action, Status] = {
     "complete": "completed",
     "summarize": "summarized",

@@ -1,123 +1,109 @@
-"""What a conversation remembers of its calls, and how a run tells a loop from progress."""
+"""What a chat remembers of its calls. All of it follows from the list of past calls, which sub-agents share."""
 
-from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping
-from copy import copy
-from dataclasses import dataclass, field, fields
-from typing import Any
+from msgspec import Struct
 
-from policyloop.checks.content import Json
-from policyloop.checks.fingerprint import digest
-from policyloop.core.call import Call
-from policyloop.policy.variables import PastCall, Repeats
+from policyloop.checks.content import Content
+from policyloop.policy.variables import Effect, PastCall
 
 
-@dataclass(slots=True)
-class Memory:
-    """Outlives a run: it crosses `previous=` and `resume`."""
+class Identity(Struct, frozen=True, omit_defaults=True):
+    """What makes two calls the same write. `writes.py` works it out."""
 
-    conversation_id: str
-    history: list[PastCall] = field(default_factory=list)
-    # Kept as inputs and not as fingerprints, which a later policy may compute differently.
-    unknown_writes: list[Json] = field(default_factory=list)
-    open_keys: list[Json] = field(default_factory=list)  # given to calls that have not succeeded yet
-    writes_done: Counter[str] = field(default_factory=Counter)
+    exact: list[str] = []  # two spellings of one call share at least one of these
+    loose: str = ""  # a reworded call shares this too
+    revision: str = ""  # of the policy; under another one the keys are worked out again
 
-    def remember(self, call: Call) -> None:
-        self.history.append(call.past())
-        if call.unknown:
-            self.doubt(call.tool.name, call.input)
-        if call.tool.effect == "read":
+
+class Claim(Struct, frozen=True):
+    """A write's place in the store: it is the chat's write number `number` with this key, counted from 0."""
+
+    key: str
+    number: int
+
+
+class Past(PastCall, omit_defaults=True):
+    """A call that has ended. Rules see the fields of `PastCall`."""
+
+    id: str = ""
+    run_id: str = ""
+    at: float = 0.0
+    effect: Effect = "write"
+    fingerprint: str = ""
+    identity: Identity | None = None  # a read has none
+    content: Content | None = None  # the result of a call that succeeded, if it is known
+    idempotency_key: str = ""
+    claim: Claim | None = None
+    is_likely_read: bool = False
+    is_outage: bool = False  # its outcome is unknown because of a timeout, an outage or an interruption
+    is_twin: bool = False  # another branch of the chat made it
+    is_inherited: bool = False  # a sub-agent learnt of it from its parent
+    is_in_messages: bool = False  # only while it is serialised: `content` is left out, as a message has it
+
+    @property
+    def has_effect(self) -> bool:
+        """Whether it has changed something, or may have."""
+        return self.effect != "read" and (self.ok or self.outcome_unknown)
+
+
+class Memory(Struct, omit_defaults=True):
+    history: list[Past] = []
+    unknown_writes: list[Past] = []
+    to_check: list[str] = []  # the ids of those made since the user's last message, by this run or its sub-agents
+    last_write: Past | None = None  # it succeeded, and no other write or user message has come since
+    twins: list[Past] = []  # writes that another branch made, learnt of since the user's last message
+    done: dict[str, int] = {}  # how often a write has succeeded, by each of its keys
+    open_keys: list[Past] = []  # calls that were given an idempotency key, and have not succeeded yet
+    claims: dict[str, int] = {}  # the number of the next claim, by its key
+
+    def remember(self, past: Past) -> None:
+        self.history.append(past)
+        if past.outcome_unknown:
+            self.unknown_writes.append(past)
+            if not (past.is_twin or past.is_inherited):
+                self.to_check.append(past.id)
+        if past.effect == "read":
             return
-        if key := call.idempotency_key:
-            self.open_keys[:] = [each for each in self.open_keys if each["key"] != key]
-        if call.status == "ok":
-            self.writes_done[call.fingerprint] += 1
-        elif key:
-            self.open_keys.append({"tool": call.tool.name, "input": call.input, "key": key})
+        if past.idempotency_key:
+            self.open_keys = [each for each in self.open_keys if each.idempotency_key != past.idempotency_key]
+            if not past.ok:
+                self.open_keys.append(past)
+        if not past.has_effect:
+            return
+        if past.claim:
+            self.claims[past.claim.key] = max(past.claim.number + 1, self.claims.get(past.claim.key, 0))
+        if past.ok and past.identity:
+            for key in {*past.identity.exact, past.identity.loose} - {""}:
+                self.done[key] = self.done.get(key, 0) + 1
+        if past.is_twin:
+            self.twins += [past] if past.ok else []
+        elif not past.is_likely_read:
+            self.last_write = past if past.ok else None
 
-    def doubt(self, tool: str, input: Json) -> None:
-        if (write := {"tool": tool, "input": input}) not in self.unknown_writes:
-            self.unknown_writes.append(write)
+    def hear_user(self) -> None:
+        """The user has spoken, and may want something done again."""
+        self.last_write = None
+        self.twins = []
+        self.to_check = []
+        self.unknown_writes = [past for past in self.unknown_writes if not past.is_likely_read]
 
-    def join(self, parent: "Memory") -> None:
-        """A sub-agent's writes are its parent's, or one that is started twice could repeat them."""
-        for write in self.unknown_writes:
-            parent.doubt(**write)
-        self.unknown_writes = parent.unknown_writes
-        if not self.history:
-            self.conversation_id = parent.conversation_id
-            self.open_keys, self.writes_done = parent.open_keys, parent.writes_done
-
-    def new_key(self, call: Call) -> str:
-        return digest(self.conversation_id, call.fingerprint, self.writes_done[call.fingerprint])[:32]
-
-    def dump(self, unsettled: Iterable[Call] = ()) -> Json:
-        after = Memory(**{each.name: copy(getattr(self, each.name)) for each in fields(self)})
-        for call in unsettled:
-            after.remember(call)
-        return {
-            "conversation_id": after.conversation_id,
-            "history": [[past.tool, past.input, past.ok, past.outcome_unknown] for past in after.history],
-            "unknown_writes": after.unknown_writes,
-            "open_keys": after.open_keys,
-            "writes_done": dict(after.writes_done),
-        }
+    def latest(self, count: int, since: float) -> "Memory":
+        """With only the latest calls. Each kind is counted apart, so that reads cannot push a write out."""
+        kept: list[Past] = []
+        room = dict.fromkeys(("read", "write", "unknown"), count)
+        for past in reversed(self.history):
+            kind = "unknown" if past.outcome_unknown else "read" if past.effect == "read" else "write"
+            if room[kind] and past.at > since:
+                room[kind] -= 1
+                kept.append(past)
+        if len(kept) == len(self.history):
+            return self
+        memory = Memory.of(kept[::-1])
+        memory.claims = dict(list(self.claims.items())[-count:])  # the store keeps a claim for longer
+        return memory
 
     @classmethod
-    def load(cls, saved: Mapping[str, Any]) -> "Memory":
-        history = [PastCall(*past) for past in saved["history"]]
-        lists = list(saved["unknown_writes"]), list(saved["open_keys"])
-        return cls(saved["conversation_id"], history, *lists, Counter(saved["writes_done"]))
-
-
-class Loops:
-    """Counts the turns in which each call failed or succeeded since the run last made progress."""
-
-    def __init__(self) -> None:
-        self.prior_failures: dict[str, int] = {}
-        self._seen: dict[Hashable, None] = {}
-        self._failures: dict[str, int] = {}
-        self._successes: dict[str, int] = {}
-
-    def note(self, call: Call) -> None:
-        if call.status == "ok":
-            self.prior_failures.pop(call.fingerprint, None)
-        elif call.status != "skipped":
-            _bump(self.prior_failures, call.fingerprint)
-
-    def is_counted(self, fingerprint: str) -> bool:
-        """Whether the call has been made since the run last made progress."""
-        return fingerprint in self._failures or fingerprint in self._successes
-
-    def forget(self, keep: int) -> None:
-        for counts in (self.prior_failures, self._seen, self._failures, self._successes):
-            keep_last(counts, keep)
-
-    def count(self, calls: list[Call]) -> Repeats:
-        known = len(self._seen)
-        failed, succeeded = set(), set()
-        for call in calls:
-            if call.status == "ok":
-                self._seen[call.fingerprint, call.novelty] = None
-                if not call.policy.polling:
-                    succeeded.add(call.fingerprint)
-            elif call.status != "skipped":
-                failed.add(call.fingerprint)
-        if len(self._seen) > known:
-            self._failures.clear()
-            self._successes.clear()
-        return Repeats(
-            max([_bump(self._failures, each) for each in failed]) if failed else 0,
-            max([_bump(self._successes, each) for each in succeeded]) if succeeded else 0,
-        )
-
-
-def keep_last(table: dict[Any, Any], keep: int) -> None:
-    for key in list(table)[: max(0, len(table) - keep)]:
-        del table[key]
-
-
-def _bump(counts: dict[str, int], key: str) -> int:
-    counts[key] = count = counts.get(key, 0) + 1
-    return count
+    def of(cls, history: list[Past]) -> "Memory":
+        memory = cls()
+        for past in history:
+            memory.remember(past)
+        return memory

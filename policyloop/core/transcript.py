@@ -17,10 +17,12 @@ from policyloop.checks.content import (
     is_blank,
     of_type,
     text_block,
+    text_of,
     unmixed,
     with_note,
 )
 from policyloop.core.call import MAY_HAVE_LANDED, interrupted
+from policyloop.core.events import Told
 from policyloop.policy.variables import Effect
 
 
@@ -33,15 +35,22 @@ def call_ids(messages: Iterable[Json]) -> set[str]:
     return {use["id"] for message in messages for use in of_type("tool_use", message["content"])}
 
 
-def doubtful_writes(messages: list[Json]) -> Iterator[Json]:
-    """The `tool_use` blocks whose results say that their outcome is unknown."""
+def calls_in_doubt(messages: list[Json]) -> Iterator[Told]:
+    """The calls of unknown outcome, in a history that came with no state. Our own words are then the only evidence.
+
+    An error that quotes those words cannot pass for them: see `attempts.cleaned`.
+    """
     uses: dict[str, Json] = {}
     for message in messages:
         uses.update((use["id"], use) for use in of_type("tool_use", message["content"]))
         for result in of_type("tool_result", message["content"]):
-            texts = of_type("text", blocks_of(result.get("content"))) if result.get("is_error") else ()
-            if any(MAY_HAVE_LANDED in part["text"] for part in texts) and result["tool_use_id"] in uses:
-                yield uses[result["tool_use_id"]]
+            use = uses.get(result["tool_use_id"])
+            if use and result.get("is_error") and says_unknown(text_of(result.get("content") or "")):
+                yield Told(use["id"], use["name"], use.get("input"), "unknown")
+
+
+def says_unknown(text: str) -> bool:
+    return text.startswith("Error (") and f"\n{MAY_HAVE_LANDED}" in text
 
 
 def served(content: list[Json]) -> list[Json]:

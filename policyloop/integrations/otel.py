@@ -11,9 +11,10 @@ from typing import Any
 from policyloop.checks.content import capped, text_of
 from policyloop.core.call import Call
 from policyloop.core.decision import Decision
-from policyloop.loop.events import AttemptEnded, Event, Finished, Watch
+from policyloop.loop.events import AttemptEnded, Event, Finished
 from policyloop.loop.outcome import Outcome
-from policyloop.loop.session import Session
+from policyloop.loop.reporter import Tracer
+from policyloop.loop.runner import Runner
 
 try:
     from opentelemetry import context as ambient
@@ -45,8 +46,8 @@ class OpenTelemetry:
         self.attempts = counter("policyloop.attempts", "{attempt}", "Attempts of a tool that ended.")
         self._tool_names: set[str] = set()
 
-    def __call__(self, session: Session) -> Watch:
-        return _Run(self, session)
+    def __call__(self, runner: Runner) -> Tracer:
+        return _Run(self, runner)
 
     def label(self, tool: str, is_known: bool) -> str:
         """Models invent names, and hosts generate them. Each would be a time series for good."""
@@ -56,9 +57,9 @@ class OpenTelemetry:
 
 
 class _Run:
-    def __init__(self, telemetry: OpenTelemetry, session: Session) -> None:
-        self._telemetry, self._session = telemetry, session
-        self._agent = {"gen_ai.agent.name": session.policy.name}
+    def __init__(self, telemetry: OpenTelemetry, runner: Runner) -> None:
+        self._telemetry, self._runner, self._session = telemetry, runner, runner.session
+        self._agent = {"gen_ai.agent.name": runner.session.policy.name}
         self._attempts: dict[str, tuple[trace.Span, Call]] = {}
         self._is_active = False
 
@@ -69,10 +70,10 @@ class _Run:
         attributes = {
             **self._agent,
             "gen_ai.operation.name": "invoke_agent",
-            "gen_ai.provider.name": _PROVIDERS.get(session.prices.provider, "anthropic"),
-            "gen_ai.request.model": session.request.get("model"),
-            "gen_ai.conversation.id": session.referee.memory.conversation_id,
-            "policyloop.run_id": session.referee.run_id,
+            "gen_ai.provider.name": _PROVIDERS.get(self._runner.provider, "anthropic"),
+            "gen_ai.request.model": self._runner.request.get("model"),
+            "gen_ai.conversation.id": session.state.name or session.state.chat_id,
+            "policyloop.run_id": session.state.run.id,
             "policyloop.policy.revision": session.policy.revision,
         }
         return self._telemetry.tracer.start_span(f"invoke_agent {session.policy.name}", attributes=_given(attributes))
@@ -93,16 +94,14 @@ class _Run:
     def attempt(self, call: Call, context: Context) -> None:
         attributes = {
             "gen_ai.operation.name": "execute_tool",
-            "gen_ai.tool.name": call.tool.name,
+            "gen_ai.tool.name": call.tool,
             "gen_ai.tool.type": "function",
             "gen_ai.tool.call.id": call.id,
-            "policyloop.tool.effect": call.tool.effect,
+            "policyloop.tool.effect": call.effect,
             "policyloop.attempt": call.attempt,
         }
         parent = trace.set_span_in_context(self._span)
-        span = self._telemetry.tracer.start_span(
-            f"execute_tool {call.tool.name}", parent, attributes=_given(attributes)
-        )
+        span = self._telemetry.tracer.start_span(f"execute_tool {call.tool}", parent, attributes=_given(attributes))
         self._attempts[call.id] = span, call
         context.run(ambient.attach, trace.set_span_in_context(span))  # the context ends with the attempt
 
@@ -115,7 +114,7 @@ class _Run:
             self._finished(event.outcome)
 
     def _decided(self, decision: Decision) -> None:
-        tool = decision.tool and self._telemetry.label(decision.tool, decision.tool in self._session.executor.tools)
+        tool = decision.tool and self._telemetry.label(decision.tool, decision.tool in self._runner.toolbox.signatures)
         labels = {"policyloop.action": decision.action, "policyloop.rule": decision.rule, "gen_ai.tool.name": tool}
         self._telemetry.decisions.add(1, _given(self._agent | labels))
         details = {
@@ -131,16 +130,16 @@ class _Run:
         if call_id not in self._attempts:
             return
         span, call = self._attempts.pop(call_id)
-        labels = {"gen_ai.tool.name": self._telemetry.label(call.tool.name, True), "error.type": kind}
+        labels = {"gen_ai.tool.name": self._telemetry.label(call.tool, True), "error.type": kind}
         self._telemetry.attempts.add(1, _given(self._agent | labels))
         if kind:
             _fail(span, kind)
-            span.set_attribute("policyloop.outcome_unknown", call.unknown)
+            span.set_attribute("policyloop.outcome_unknown", call.is_unknown)
         if self._telemetry.content and span.is_recording():
             texts = {"arguments": json.dumps(call.input, ensure_ascii=False), "result": text_of(call.content)}
             for name, text in _given(texts).items():
                 span.set_attribute(
-                    f"gen_ai.tool.call.{name}", capped(self._session.judge.scrub(text), MAX_CONTENT_CHARS)
+                    f"gen_ai.tool.call.{name}", capped(self._session.setup.scrub(text), MAX_CONTENT_CHARS)
                 )
         span.end()
 

@@ -1,19 +1,18 @@
 """The policy in a loop that someone else wrote: the host asks the model, and hands over each reply."""
 
-import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
-from policyloop.checks.classify import classify
 from policyloop.checks.content import Json, of_type
 from policyloop.core import transcript
+from policyloop.loop.clock import Clock
 from policyloop.loop.outcome import Outcome
 from policyloop.loop.plain import as_sent, checked_reply, copied, plain
 from policyloop.loop.requests import Requests
-from policyloop.loop.runtime import AsyncRuntime, Clock, Runtime, SyncRuntime, drive
-from policyloop.loop.session import Session
+from policyloop.loop.runner import Runner
+from policyloop.loop.runtime import AsyncRuntime, Runtime, SyncRuntime, drive
 from policyloop.loop.start import Start
 
 Starter = Callable[[Runtime], Awaitable[Start]]
@@ -37,45 +36,43 @@ class LeavingEarly(BaseException):
     """Stands for a `break` or a `return` in mid-run, which ends the run as a cancellation does."""
 
 
-def is_mistake(session: Session, error: BaseException | None) -> bool:
-    """Whether this is a mistake of set-up, such as a wrong key, which is raised and leaves no letter."""
-    return not session.has_acted and isinstance(error, Exception) and not classify(error, time.time()).transient
-
-
 class _Guard:
     _runtime: Callable[[Clock], Runtime]
 
-    def __init__(self, start: Starter, clock: Clock, provider: str) -> None:
-        self._start, self._clock, self._provider = start, clock, provider
+    def __init__(self, start: Starter, clock: Clock) -> None:
+        self._start = start
+        self._clock = clock
         self._last_reply: object = None
-        self._entered: Session | None = None
+        self._entered: Runner | None = None
         self._telemetry = ExitStack()
         self._is_busy = False
+        self._has_request = False  # the host has taken a request from us, so mending it can help
 
     @property
     def done(self) -> bool:
-        return self._session.record.outcome is not None
+        return self._runner.outcome is not None
 
     @property
     def messages(self) -> list[Json]:
         """The history so far."""
-        return [copied(message) for message in self._session.messages]
+        return [copied(message) for message in self._runner.session.state.messages]
 
     @property
     def request(self) -> Json:
         """Every keyword of the next request, for `client.messages.create(**guard.request)`. It is yours to edit."""
         self._check_running()
+        self._has_request = True
         request = self._requests.next()
         return request | copied({name: request[name] for name in ("messages", "tools", "system") if name in request})
 
     @property
     def outcome(self) -> Outcome:
-        if outcome := self._session.record.outcome:
-            return outcome
+        if self._runner.outcome:
+            return self._runner.outcome
         raise RuntimeError("the run has not ended, so it has no outcome yet: go on until `done`")
 
     @property
-    def _session(self) -> Session:
+    def _runner(self) -> Runner:
         if self._entered is None:
             raise RuntimeError("enter the guard first: `with engine.guard(...)` or `async with engine.aguard(...)`")
         return self._entered
@@ -88,9 +85,9 @@ class _Guard:
         if self._entered:
             raise RuntimeError("a guard serves one run: ask the engine for another")
         start = await self._start(self._runtime(self._clock))
-        self._entered, self._requests = start.session, Requests(start.session, self._provider)
+        self._entered, self._requests = start.runner, Requests(start.runner)
         with ExitStack() as telemetry:
-            telemetry.enter_context(start.session.herald.active())
+            telemetry.enter_context(start.runner.reporter.active())
             await self._advance(start.begin)
             self._telemetry = telemetry.pop_all()
 
@@ -102,43 +99,42 @@ class _Guard:
         if reply is self._last_reply and given.get("id"):
             raise ValueError(f"step has taken the reply {given['id']} already, and its calls must not run twice")
         self._last_reply, given = reply, checked_reply(given)
-        ids = [use["id"] for use in of_type("tool_use", transcript.served(given["content"]))]
-        return await self._after(lambda: self._session.step(given), ids)
+
+        async def take() -> None:
+            await self._runner.take(given, is_mendable=self._has_request)
+            await self._runner.run_turn()
+
+        return await self._after(take, [use["id"] for use in of_type("tool_use", transcript.served(given["content"]))])
 
     async def _failed(self, error: Exception) -> Step:
         self._check_running()
-        session, fault = self._session, classify(error, time.time())
-        if session.mend(fault.status, fault.message):
-            return await self._after(session.herald.flush, [])
-        if is_mistake(session, error):
-            raise error
-        return await self._after(lambda: session.request_failed(fault), [])
+        return await self._after(lambda: self._runner.request_failed(error, is_mendable=self._has_request), [])
 
     async def _after(self, work: Callable[[], Awaitable[None]], ids: list[str]) -> Step:
-        session = self._session
-        known = len(session.messages)
+        state = self._runner.session.state
+        known = len(state.messages)
         await self._advance(work)
-        added = [copied(message) for message in session.messages[known:]]
+        added = [copied(message) for message in state.messages[known:]]
         answer = added[-1]["content"] if added and added[-1]["role"] == "user" else []
         # These alone must do for a host that appends its own reply: under its ids, and with any instruction.
         results = [{**each, "tool_use_id": id} for each, id in zip(of_type("tool_result", answer), ids, strict=False)]
-        for instruction in of_type("text", answer) if results else ():
+        for instruction in of_type("text", answer):
             results = transcript.noted(results, instruction["text"]) or [*results, instruction]
         if self.done:
             return Step("stop", results, added, self.outcome)
-        return Step("summarize" if session.wants_summary else "continue", results, added)
+        return Step("summarize" if state.run.wants_summary else "continue", results, added)
 
     async def _advance(self, work: Callable[[], Awaitable[None]]) -> None:
         """Leaves the run ready for a request, or else ended and stored."""
         if self._is_busy:
             raise RuntimeError("the guard is in mid-step: it takes one reply at a time")
-        session, self._is_busy = self._session, True
+        runner, self._is_busy = self._runner, True
         try:
             await work()
-            if not await session.prepare():
-                await session.record.finish()
+            if runner.outcome or not await runner.prepare():
+                await runner.finish()
         except BaseException as error:
-            await session.abandon(error)
+            await runner.abandon(error)
             raise
         finally:
             self._is_busy = False
@@ -146,11 +142,9 @@ class _Guard:
     async def _exit(self, error: BaseException | None) -> None:
         with self._telemetry:
             if not self.done:
-                if is_mistake(self._session, error):
-                    self._session.has_begun = False
-                await self._session.abandon(error or LeavingEarly())
+                await self._runner.abandon(error or LeavingEarly())
                 if error is None:
-                    self._session.herald.warn("the block was left in mid-run: give `step` every reply, the last too")
+                    self._runner.reporter.warn("the block was left in mid-run: give `step` every reply, the last too")
 
 
 class Guard(_Guard):
@@ -170,7 +164,7 @@ class Guard(_Guard):
         return drive(self._step(reply))
 
     def failed(self, error: Exception) -> Step:
-        """Take a failed request. This mends `request`, or waits as `[model] retry` says, or ends the run."""
+        """Take a failed request. By `[model] retry`, this waits until it may be made again, or ends the run."""
         return drive(self._failed(error))
 
 
@@ -180,7 +174,7 @@ class AsyncGuard(_Guard):
     _runtime = AsyncRuntime
 
     def __init__(self, like: Guard) -> None:
-        super().__init__(like._start, like._clock, like._provider)
+        super().__init__(like._start, like._clock)
 
     async def __aenter__(self) -> Self:
         await self._enter()

@@ -1,11 +1,16 @@
 """How a run ended."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import InitVar, dataclass, field
+from functools import partial
 from typing import Any
 
-from policyloop.core.budget import Meter
-from policyloop.core.decision import Decision, FailedCall, PendingCall, Status
+from policyloop.checks.content import capped
+from policyloop.core.decision import ENDINGS, Decision, FailedCall, PendingCall, Status
+from policyloop.core.replies import last_words
+from policyloop.core.state import Run, State
+from policyloop.core.usage import Charge, Price
 from policyloop.store import Letter
 
 
@@ -23,12 +28,6 @@ class Usage:
 
     def __post_init__(self, pricer: Callable[[], float] | None) -> None:
         vars(self)["_pricer"] = pricer
-
-    @classmethod
-    def of(cls, meter: Meter) -> "Usage":
-        buckets = ("input", "output", "cache_read", "cache_write")
-        read, written, hits, misses = (sum([getattr(each, name) for each in meter.ledger]) for name in buckets)
-        return cls(read, written, hits, misses, meter.facts.total_tokens, meter.facts.tool_calls, meter.cost_later())
 
     @property
     def cost_usd(self) -> float | None:
@@ -77,3 +76,63 @@ class RunFailed(Exception):
 
     def __str__(self) -> str:
         return f"the run is {self.outcome.status} ({self.outcome.rule}): {self.outcome.reason}"
+
+
+def outcome_of(state: State, letter: Letter, price: Price, problem: str | None = None) -> Outcome:
+    """`problem` says why the letter could not be stored, if it could not."""
+    run, ending = state.run, state.run.ending
+    assert ending is not None
+    status = ENDINGS[ending.action]
+    text = None if status in ("tripped", "paused") else run.text
+    if status == "summarized" and text is None:
+        text = _summary(state, ending)
+    return Outcome(
+        status=status,
+        text=text,
+        rule=ending.rule,
+        reason=ending.reason,
+        run_id=run.id,
+        turns=run.turn,
+        usage=_usage(run, price),
+        messages=list(letter["messages"]),
+        decisions=state.decisions,
+        failed_calls=list(run.failed_calls),
+        pending=state.questions if status == "paused" else [],
+        state=letter,
+        dead_letter_id=letter["id"] if letter["target"] and not problem else None,
+        dead_letter_error=problem,
+    )
+
+
+def _usage(run: Run, price: Price) -> Usage:
+    ledger = run.ledger
+    return Usage(
+        input_tokens=sum([charge.input for charge in ledger]),
+        output_tokens=sum([charge.output for charge in ledger]),
+        cache_read_input_tokens=sum([charge.cache_read for charge in ledger]),
+        cache_creation_input_tokens=sum([charge.cache_write for charge in ledger]),
+        total_tokens=run.total_tokens,
+        tool_calls=run.tool_calls,
+        pricer=partial(_cost, run.dollars, price, ledger[run.priced :]),  # not a closure, so that it can be pickled
+    )
+
+
+def _cost(dollars: float, price: Price, unpriced: list[Charge]) -> float:
+    return dollars + sum(map(price, unpriced))
+
+
+def _summary(state: State, ending: Decision) -> str:
+    """For a run that was stopped, where the model wrote no summary."""
+    lines = [f"The task was not finished. {ending.reason}"]
+    own = [past for past in state.memory.history[state.run.first_call :] if past.run_id == state.run.id]
+    for verb, ok in (("succeeded", True), ("did not succeed", False)):
+        counts = Counter(past.tool for past in own if past.ok is ok and not past.outcome_unknown)
+        if counts:
+            lines.append(f"Calls that {verb}: {', '.join(f'{tool} ({n})' for tool, n in counts.items())}.")
+    doubted = dict.fromkeys(past.tool for past in state.memory.unknown_writes)
+    if doubted:
+        lines.append(f"Calls that may or may not have taken effect: {', '.join(doubted)}.")
+    said = last_words(state)
+    if said:
+        lines.append(f"The model last said: {capped(said, 2000)}")
+    return "\n".join(lines)

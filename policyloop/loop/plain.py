@@ -49,6 +49,19 @@ def _is_message(value: Any) -> bool:
     return "content" in value or (value["role"] == "system" and bool(value.get("output_config")))
 
 
+def user_messages(message: Any) -> list[Json]:
+    """A chat's next message, given as text, as content blocks, or as one or more whole messages."""
+    given = plain(message)
+    items = given if isinstance(given, list) else [given]
+    if items and all(isinstance(item, dict) and "role" in item for item in items):
+        return plain_messages(items)
+    if isinstance(given, str) and given.strip():
+        return [{"role": "user", "content": given}]
+    if items and all(isinstance(item, dict) and "type" in item for item in items):
+        return [{"role": "user", "content": items}]
+    raise ValueError(f"a message is text that is not blank, or content blocks, not {message!r:.80}")
+
+
 def plain_request(keywords: Json) -> Json:
     given = {name: value for name, value in keywords.items() if type(value).__name__ not in ("Omit", "NotGiven")}
     check_keywords(given)

@@ -14,29 +14,16 @@ from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import Context, copy_context
 from queue import Empty, SimpleQueue
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from policyloop.checks.fault import ToolError
+from policyloop.loop.clock import Clock, SystemClock
 from policyloop.loop.workers import WORKERS, Ended, caught
 
 T = TypeVar("T")
 Step = Coroutine[Any, Any, T]
 Report = Callable[[T], Awaitable[None]]
 Work = Callable[[Report[Any] | None], Step[T]]
-
-
-class Clock(Protocol):
-    def now(self) -> float: ...
-    def sleep(self, seconds: float) -> None: ...
-    async def asleep(self, seconds: float) -> None: ...
-
-
-class SystemClock:
-    now = staticmethod(time.monotonic)
-    sleep = staticmethod(time.sleep)
-
-    async def asleep(self, seconds: float) -> None:
-        await asyncio.sleep(seconds)
 
 
 class Runtime(ABC):

@@ -1,309 +1,303 @@
-"""One run, from its first reply to its outcome. It makes no model request: whoever drives it hands it each reply."""
+"""The one way into the core. `run`, the guard, the adapters, the proxy and the tooling all drive a `Session`.
 
-import math
-import os
+Each method makes one or more events, and has the core decide and apply them. None waits or does I/O: running a tool,
+asking the model and saving the journal are the caller's work. A turn takes these steps:
+
+    session.replied(reply)
+    for batch in session.state.batches():
+        session.admit(call)                        # for each call, in order
+        while session.begin_attempt(call):         # for those admitted, side by side
+            session.after_attempt(call, outcome)   # then wait `call.retry_in`, if it is set
+        session.end_call(call)                     # for each call, in order
+    session.end_turn()
+
+A call says what was decided for it: `call.given` is the input to run it with, and `call.result()` what the model gets.
+"""
+
 import secrets
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
-from functools import cache
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from policyloop.checks.attachments import tally_of
-from policyloop.checks.content import Json, error_result, of_type, text_of
+from policyloop.checks.classify import classify
+from policyloop.checks.content import Content, Json
 from policyloop.checks.fault import Fault
-from policyloop.checks.scrub import Scrubber, secret_values
-from policyloop.core import mending, transcript
+from policyloop.core import budget, events, runs
+from policyloop.core.apply import apply
+from policyloop.core.attempts import cleaned, error_facts
 from policyloop.core.breaker import Breakers
-from policyloop.core.budget import Meter
-from policyloop.core.call import Turn
-from policyloop.core.decision import Action
-from policyloop.core.memory import Memory
-from policyloop.core.referee import Referee
-from policyloop.core.usage import Charge
-from policyloop.loop.attempts import PARENT, Executor
-from policyloop.loop.events import Herald, Listener, Replied, StreamReset, Watch
-from policyloop.loop.plain import plain
-from policyloop.loop.prices import Prices
-from policyloop.loop.record import Record
-from policyloop.loop.runtime import Clock, Runtime
-from policyloop.loop.tools import Toolbox
-from policyloop.loop.workers import Slots
-from policyloop.policy import Policy, PolicyError
-from policyloop.policy.variables import ErrorFacts
-from policyloop.store import Letter, Store
+from policyloop.core.call import INTERRUPTED, Call
+from policyloop.core.changes import Ask, Change, Decided, Instruct, Note, Take
+from policyloop.core.decide import decide
+from policyloop.core.decision import PendingCall
+from policyloop.core.events import Event, Scope, Told
+from policyloop.core.serialiser import Entry
+from policyloop.core.setup import Setup
+from policyloop.core.state import State
+from policyloop.core.trace import journalled
+from policyloop.core.usage import charges
+from policyloop.loop.clock import Clock
+from policyloop.loop.family import Parent, ParentLink
+from policyloop.policy import Policy
+from policyloop.policy.variables import Effect
 
-_MAX_REFUSAL_CHARS = 2000
-_GOES_ON = ("tool_use", "pause_turn", "compaction")
-_ENDS: dict[str, tuple[Action, str]] = {
-    "end_turn": ("complete", "The model finished."),
-    "stop_sequence": ("complete", "The model reached a stop sequence."),
-    "max_tokens": ("truncate", "The reply was cut off at max_tokens."),
-    "model_context_window_exceeded": ("truncate", "The conversation has filled the model's context window."),
-    "refusal": ("trip", "The model declined to go on."),
-}
+Observer = Callable[[Event, Sequence[Change]], None]
+
+_MAX_MODEL_ERROR_CHARS = 4000
 
 
-@dataclass
-class Shared:
-    """What an engine's runs have in common."""
-
-    store: Store
-    clock: Clock
-    breakers: Breakers = field(default_factory=Breakers)
-    slots: dict[str, Slots] = field(default_factory=dict)
-    telemetry: "Callable[[Session], Watch] | None" = None
+def new_state(name: str = "") -> State:
+    return State(chat_id=f"chat_{secrets.token_hex(10)}", name=name)
 
 
-@dataclass
-class Host:
-    """What the caller brings to a run."""
-
-    tools: Iterable[Any] = ()
-    request: Json = field(default_factory=dict)  # keywords for the Messages API
-    context: Mapping[str, Any] | None = None
-    deps: Any = None
-    on_event: Listener | None = None
-    provider: str = "anthropic"  # whose prices hold
+def new_letter_id() -> str:
+    return f"dl_{secrets.token_hex(10)}"
 
 
 class Session:
     def __init__(
-        self,
-        shared: Shared,
-        policy: Policy,
-        runtime: Runtime,
-        host: Host,
-        messages: list[Json],
-        earlier: Letter | None = None,
-        *,
-        resumes: bool = False,
+        self, setup: Setup, state: State, clock: Clock, breakers: Breakers, parent: Parent | None = None
     ) -> None:
-        """`earlier` lends its memory of calls. A run that `resumes` it takes over its id and its spend too."""
-        self.policy, self.runtime, self.request = policy, runtime, host.request
-        self.toolbox = Toolbox(host.tools, policy)
-        self.prices = Prices(
-            policy.prices, host.provider, str(self.request.get("model", "")), self.request.get("inference_geo") or ""
-        )
-        self.has_begun = False  # until then there is nothing to store
-        self.wants_summary = False  # the next reply is the forced summary
-        self.has_acted = False  # until then, an error from the API is a mistake of set-up
-        self.amend: Callable[[Turn], None] | None = None  # a replay's word on a turn, before anything is decided
-        self.last_request: Json | None = None  # before its mends. None if the requests are not ours to mend
-        self._failed_requests = self._mends_in_a_row = 0
-
-        run_id = earlier["run_id"] if earlier and resumes else f"run_{secrets.token_hex(10)}"
-        memory = Memory.load(earlier["run"]) if earlier else Memory(run_id)
-        if (parent := PARENT.get()) and not parent.is_over:
-            meter = Meter(policy, self.prices, parent.referee.meter, parent.time_left())
-            memory.join(parent.referee.memory)
-        else:
-            meter = Meter(policy, self.prices, None, math.inf)
-        if earlier and resumes:
-            meter.load(earlier["run"])
-        scrubber = cache(lambda: Scrubber(secret_values(os.environ), policy.redact))  # most runs never need one
-        self.referee = referee = Referee(
-            policy,
-            run_id=run_id,
-            context=policy.check_context(_plain_context(host.context)),
-            meter=meter,
-            memory=memory,
-            tools=self.toolbox.signatures,
-            breakers=shared.breakers,
-            scrub=lambda text: scrubber().text(text),
-            now=runtime.clock.now(),
-        )
-        self.judge = referee.judge
-        self.herald = Herald(host.on_event, runtime, run_id, scrubber)
-        self.judge.listener = self.herald.decided
-        self.messages = transcript.opened(messages, lambda name: referee.gate.policy_of(name).effect)
-        self.call_ids, self._tally = transcript.call_ids(self.messages), tally_of(self.messages)
-        self.mends: list[Json] = []
-        if earlier:
-            self.mends = mending.carried_over(earlier["run"].get("mends", []), earlier["messages"], self.messages)
-        for use in transcript.doubtful_writes(self.messages):
-            memory.doubt(use["name"], referee.gate.read(use).input)
-        self.record = Record(
-            referee,
-            self.messages,
-            self.mends,
-            self.request,
-            self.toolbox.definitions,
-            shared.store,
-            self.herald,
-            runtime,
-        )
-        self.executor = Executor(
-            referee, runtime, self.herald, self.toolbox.runnable, shared.slots, host.deps, self.record.before_write
-        )
-        if shared.telemetry:
-            self.herald.watch = shared.telemetry(self)
+        """`parent` is the attempt inside which this session runs, if it is a sub-agent's."""
+        self.setup = setup
+        self.state = state
+        self.observer: Observer | None = None
+        self.unsaved: list[Entry] | None = None  # the entries since the last save. None while nobody keeps a journal
+        self.is_abandoned = False
+        self.has_sub_agents = False
+        self.link = ParentLink(self, parent) if parent else None
+        # Frameworks bring calls on many threads, and a sub-agent's events change its parents too.
+        self.lock: threading.RLock = parent.session.lock if parent else threading.RLock()
+        self._clock = clock
+        self._breakers = breakers
+        self._epoch = clock.time() - clock.now()  # fixed, so that setting the system's clock does not age a run
+        self._earliest = 0.0
 
     @property
-    def done(self) -> bool:
-        return self.judge.ending is not None and not self.wants_summary
+    def policy(self) -> Policy:
+        return self.setup.policy
 
-    def tick(self) -> None:
-        self.referee.tick(self.runtime.clock.now())
+    @property
+    def is_over(self) -> bool:
+        """Whether there is to be no further request."""
+        return self.state.run.is_over
 
-    def add(self, role: str, content: list[Json]) -> None:
-        if not content:
-            return
-        self.messages.append({"role": role, "content": content})
-        if role == "assistant":
-            self.call_ids |= transcript.call_ids(self.messages[-1:])
-        else:
-            self._tally = self._tally.plus(content)
+    def now(self) -> float:
+        return max(self._epoch + self._clock.now(), self._earliest)
 
-    def mend(self, status: int, text: str) -> bool:
-        """Whether a refused request has been mended, so that it is worth making again."""
-        if self.last_request is None or self._mends_in_a_row >= self.policy.model.max_mends:
-            return False
-        self.tick()
-        mend = (
-            None if self.referee.meter.overdrawn() else mending.next_mend(status, text, self.last_request, self.mends)
-        )
-        if mend is None:
-            return False
-        self.mends.append(mend)
-        self._mends_in_a_row += 1
-        error = ErrorFacts("invalid_input", message=self.judge.clean(text, _MAX_REFUSAL_CHARS))
-        self.judge.decide("retry", "model.mend", mending.reason(mend), attempt=self._mends_in_a_row, error=error)
-        return True
+    def time_left(self) -> float:
+        run = self.state.run
+        return budget.seconds_allowed(run) - round(self.now() - run.began, 6)
 
-    async def require_price(self) -> None:
-        """A run that counts dollars does not start on a model with no price."""
-        if not self.referee.meter.needs_prices:
-            return
-        try:
-            if self.prices.are_loaded():
-                self.prices(Charge(""))
-            else:
-                await self.runtime.blocking(lambda: self.prices(Charge("")))
-        except LookupError as error:
-            advice = f'add [prices."{self.request.get("model")}"] with input_mtok and output_mtok'
-            raise PolicyError(f"the policy counts dollars, and {error}: {advice}") from None
+    def time_is_up(self) -> None:
+        """A wait for all the time that was left has ended, perhaps a moment early by the clock."""
+        self._earliest = self.now() + self.time_left()
 
-    async def prepare(self) -> bool:
-        """Whether there is to be another request. Call it before each."""
-        if not self.done:
-            await self.record.before_request()
-        await self.herald.flush()
-        self.tick()
-        return not self.done
+    def record(self, event: Event) -> list[Change]:
+        with self.lock:
+            call_id = getattr(event, "call_id", "")
+            if call_id and call_id not in self.state.calls and type(event) is not events.CallAdded:
+                return []  # the run has been ended while the call was under way
+            if self.link:
+                self.link.pull()
+            changes = self.append(event)
+            if self.link:
+                self.link.push()
+        if self.observer:
+            self.observer(event, changes)
+        return changes
 
-    async def abandon(self, error: BaseException) -> None:
-        """Store a run that an exception is about to leave."""
-        if self.has_begun:
-            await self.record.abandon(error)
-        elif self.record.keeper.hold:
-            await self.runtime.blocking(self.record.keeper.undo)
+    def append(self, event: Event) -> list[Change]:
+        """As `record`, for one who holds the lock, and with nobody told."""
+        changes = decide(self.setup, self.state, event)
+        apply(self.state, event, changes)
+        if self.unsaved is not None:
+            self.unsaved.append((journalled(event), changes))
+        return changes
 
-    async def step(self, reply: Json) -> None:
-        """Take the model's reply, and run the calls that it asks for."""
-        self.tick()
-        self.referee.meter.charge(reply)
-        reason, calls = reply.get("stop_reason"), of_type("tool_use", transcript.served(reply["content"]))
-        if mending.is_worth_asking_again(reply) and self.mend(400, mending.WINDOW_FULL):
-            if self.request.get("stream") and of_type("text", reply["content"]):
-                self.herald.emit(StreamReset())
-            return
-        if reason in (None, "schema_enforcement_failed") or (reason == "tool_use" and not calls):
-            message = f"The reply is unusable, with stop reason {reason}." if reason else "The reply broke off."
-            await self.request_failed(Fault("unavailable", code=reason or "", message=message, transient=True))
-            return
-        self._failed_requests, self._mends_in_a_row, self.has_acted = 0, 0, True
-        if self.record.keeper.superseded:
-            await self.runtime.blocking(self.record.keeper.supersede)
-        self.referee.log(
-            reply=reason,
-            context_tokens=self.referee.meter.facts.context_tokens,
-            message=len(self.messages),
-            history=len(self.referee.memory.history),
-            summary=self.wants_summary,
-        )
-        is_cut = reason not in (*_GOES_ON, "end_turn", "stop_sequence")
-        content = transcript.acceptable(reply["content"], self.call_ids, cut_off=is_cut)
-        text = text_of(reply["content"], "")
-        if self.wants_summary:
-            self.wants_summary = False
-            if text.strip() and not calls and reason in ("end_turn", "stop_sequence", "max_tokens"):
-                self.add("assistant", content)
-                self.record.text = text
-            else:
-                if text and self.request.get("stream"):
-                    self.herald.emit(StreamReset())
-                self.judge.decide("skip", "model.summary_failed", "The model wrote no summary, so one is made here.")
-            return
-        self.referee.meter.count_turn()
-        if self.herald.listener or self.herald.watch:
-            self.herald.emit(Replied(self.referee.meter.facts.turn, text, reason))
-        if container := (reply.get("container") or {}).get("id"):
-            given = self.request.get("container")
-            self.request["container"] = {**given, "id": container} if isinstance(given, dict) else container
-        if calls and reason in ("tool_use", "max_tokens"):
-            await self.answer(content, cut_off=is_cut)
-        else:
-            self._pass(content, reason, text)
+    # Beginning.
 
-    async def answer(
-        self, content: list[Json], *, cut_off: bool = False, answers: Mapping[str, tuple[str, bool]] | None = None
+    def configure(self, request: Json, system: Any, tools: list[Json], effects: dict[str, Effect]) -> None:
+        """Say what each request holds, so that a letter can make it again. Leave out credentials."""
+        state = self.state
+        if (request, system, tools, effects) != (state.request, state.system, state.tools, state.effects):
+            self.record(events.Configured(self.now(), request, system, tools, effects))
+
+    def start(
+        self,
+        messages: list[Json],
+        context: Json,
+        *,
+        is_whole: bool = False,
+        scope: Scope = "loop",
+        key: str = "",
+        claims_writes: bool = False,
     ) -> None:
-        """Run a reply's calls, unless one needs a person."""
-        turn = self.referee.open_turn(of_type("tool_use", content), cut_off)
-        if self.amend:
-            self.amend(turn)
-        if pending := self.referee.pause(turn, answers or {}):
-            self.record.pending = content, pending
-            return
-        self.has_acted = True
-        self.add("assistant", content)
-        self.record.turn = turn
-        for batch in turn.batches():
-            await self.executor.run(batch, turn)
-        self.close(turn)
-
-    def close(self, turn: Turn) -> None:
-        content = transcript.answers(self.messages, self.referee.close_turn(turn), self._tally)
-        self.record.turn = None
-        ending = self.judge.ending
-        if ending and ending.action == "summarize" and self.referee.meter.affords_summary(self.referee.unsent_tokens):
-            instruction = self.judge.render(self.policy.hints["summary"], self.judge.run)
-            instructed = transcript.instructed(self.messages, content, instruction) if instruction else None
-            self.wants_summary = self.record.told_to_stop = instructed is not None
-            content = instructed or content
-        self.add("user", content)
-
-    async def request_failed(self, fault: Fault) -> None:
-        """Wait before the request is made again, or end the run."""
-        self.tick()
-        self._failed_requests += 1
-        wait = self.referee.request_failed(fault, self._failed_requests)
-        if wait is None:
-            self.wants_summary = False
-        else:
-            await self.herald.flush()
-            await self.runtime.sleep(wait)
-
-    def _pass(self, content: list[Json], reason: str, text: str) -> None:
-        """Take a reply on which no tool runs."""
-        self.add("assistant", content)
-        why = f"The call was not run, because the reply stopped with {reason}."
-        results = [error_result(use["id"], why) for use in of_type("tool_use", content)]
-        self.add("user", transcript.answers(self.messages, results, self._tally))
-        if reason in _GOES_ON:
-            self.close(Turn([]))
-        else:
-            action, sentence = _ENDS.get(
-                reason, ("trip", f"The model stopped for a reason that is not known: {reason}.")
+        """Begin a run. Tell it what it must `recall`, and then call `ready`."""
+        run_id, depth = f"run_{secrets.token_hex(10)}", self.link.depth if self.link else 0
+        claims_writes = claims_writes or self.link is not None
+        self.record(
+            events.RunStarted(
+                self.now(), run_id, new_letter_id(), context, scope, messages, is_whole, key, depth, claims_writes
             )
-            self.record.text = text
-            self.judge.decide(action, f"model.{reason}", sentence)
+        )
+        if self.link:
+            self.link.join(is_resumed=False)
+
+    def has_lapsed(self) -> bool:
+        """Whether the next call must `start` a new run, for a host that shows nothing but its calls."""
+        return runs.has_lapsed(self.policy, self.state, self.now())
+
+    def resume(self, context: Json, grant: Mapping[str, float]) -> None:
+        """Take up a run that was paused or stopped. Tell it what people have `answered`, and then call `ready`."""
+        self.record(events.RunResumed(self.now(), new_letter_id(), context, dict(grant)))
+        if self.link:
+            self.link.join(is_resumed=True)
+
+    def recall(self, calls: list[Told], *, are_earlier: bool) -> None:
+        """Tell of calls in a history that came with no state. They are `earlier` if the user has spoken since."""
+        if calls:
+            self.record(events.Recalled(self.now(), calls, are_earlier))
+
+    def ready(self, *, has_grant: bool = False) -> None:
+        self.record(events.RunReady(self.now(), has_grant))
+        if self.state.reply and not self.is_over:
+            self.record(events.TurnOpened(self.now()))
+
+    # Requests to the model.
+
+    def spent(self, reply: Json, *, turns: int = 0) -> None:
+        """Charge the run for a reply that it does not take: one that broke off, or one from before a pause."""
+        made, context_tokens = charges(reply)
+        self.record(events.Spent(self.now(), made, context_tokens, own_turns=turns))
+
+    def replied(self, reply: Json, *, is_mendable: bool = False) -> float:
+        """Take the model's reply. Returns the seconds to wait before asking again, if it could not be used."""
+        self.spent(reply)
+        container = (reply.get("container") or {}).get("id") or ""
+        event = events.Replied(self.now(), reply.get("stop_reason"), reply["content"], container, is_mendable)
+        changes = self.record(event)
+        if self.state.reply:
+            self.record(events.TurnOpened(self.now()))
+        elif not self.state.run.ending and any(type(change) is Take for change in changes):
+            self.end_turn()
+        return _wait_in(changes)
+
+    def request_failed(self, fault: Fault, *, is_mendable: bool = False) -> float:
+        """Returns the seconds to wait before asking again. The run may be over instead."""
+        error = error_facts(self.setup, fault, _MAX_MODEL_ERROR_CHARS)
+        return _wait_in(self.record(events.RequestFailed(self.now(), error, is_mendable)))
+
+    # Calls.
+
+    def add_call(self, call_id: str, tool: str, input: Any, *, is_listed: bool = True) -> Call:
+        """A call as a host brings it. One that is known already is read again only if it has been edited."""
+        with self.lock:
+            known = self.state.calls.get(call_id)
+            if known is None or not (known.is_settled or (known.tool, known.written) == (tool, input)):
+                is_listed = known.is_listed if known else is_listed
+                self.record(events.CallAdded(self.now(), call_id, tool, input, is_listed))
+            return self.state.calls[call_id]
+
+    def question(self, call: Call) -> PendingCall | None:
+        """What `admit` would ask a person now. Nothing is recorded."""
+        with self.lock:
+            for change in decide(self.setup, self.state, events.CallDue(self.now(), call.id)):
+                if isinstance(change, Ask):
+                    return PendingCall(call.id, call.tool, call.input, change.rule, change.reason, call.digest)
+        return None
+
+    def answered(self, call_id: str, approved: bool, digest: str) -> None:
+        """`digest` is that of the question which the person saw."""
+        self.record(events.Answered(self.now(), call_id, approved, digest))
+
+    def admit(self, call: Call) -> bool:
+        """Whether the call may run. If not, it has a `question` for a person, or else its result."""
+        self.record(events.CallDue(self.now(), call.id))
+        breaker = self.setup.policy_of(call.tool).breaker if call.breaker_key else None
+        if breaker and call.status == "admitted":
+            seconds = self._breakers.closed_in(call.breaker_key, breaker, self._clock.now())
+            if seconds:
+                self.record(events.BreakerOpen(self.now(), call.id, seconds))
+        return call.status == "admitted"
+
+    def begin_attempt(self, call: Call) -> bool:
+        """Whether an attempt is to be made now."""
+        if not call.may_begin:
+            return False
+        self.record(events.AttemptDue(self.now(), call.id))
+        return call.status == "running"
+
+    def after_attempt(self, call: Call, outcome: Content | Fault) -> None:
+        if isinstance(outcome, Fault):
+            limit = self.setup.policy_of(call.tool).max_result_chars
+            error, advice = error_facts(self.setup, outcome, limit), cleaned(self.setup, outcome.hint, limit)
+            self.record(events.Raised(self.now(), call.id, error, outcome.may_have_landed, advice))
+        else:
+            self.record(events.Returned(self.now(), call.id, outcome))
+
+    def end_call(self, call: Call) -> Json:
+        """The call's `tool_result`. The end of its turn may still add a hint to it."""
+        if call.attempt and call.breaker_key:
+            is_outage = call.error is not None and call.error.kind in ("timeout", "unavailable")
+            self._breakers.report(call.breaker_key, is_outage, self._clock.now())
+        if not call.is_settled:
+            self.record(events.CallEnded(self.now(), call.id))
+        return call.result()
+
+    def defer(self, call: Call) -> None:
+        """The call did not run after all, and may be brought again."""
+        self.record(events.CallDeferred(self.now(), call.id))
+
+    def drop(self, call: Call, rule: str = "", reason: str = "") -> None:
+        """The host has taken the call back. A `rule` records that as a decision."""
+        self.record(events.CallDropped(self.now(), call.id, rule, reason))
+
+    def end_turn(self, call: Call | None = None) -> list[str]:
+        """End the turn, or the one `call` that is a turn. Returns what the model is to be told after its results."""
+        changes = self.record(events.TurnEnded(self.now(), call.id if call else ""))
+        return [change.text for change in changes if isinstance(change, Note | Instruct)]
+
+    def close_turn(self) -> list[str]:
+        """As `end_turn`, for a host that may have left calls without a result. One that had begun is interrupted."""
+        calls = list(self.state.calls.values())
+        for call in calls:
+            if call.status == "running":
+                self.after_attempt(call, Fault("unavailable", message=INTERRUPTED, may_have_landed=True))
+            if call.status not in ("new", "admitted"):
+                self.end_call(call)
+        return self.end_turn() if calls else []
+
+    # What a host that owns the loop does by itself.
+
+    def host_answered(self, call: Told) -> None:
+        known = self.state.calls.get(call.id)
+        if known and not known.is_settled:
+            self.record(events.HostAnswered(self.now(), call))
+
+    def host_said(self, content: list[Json]) -> None:
+        self.record(events.HostSaid(self.now(), content))
+
+    def host_ended(self, *, is_paused: bool = False) -> None:
+        self.record(events.HostEnded(self.now(), is_paused))
+
+    # Endings from outside.
+
+    def interrupt(self, rule: str, reason: str, before: Call | None = None) -> None:
+        """End the run now or, if it is `before` a write, once the turn's other calls have been answered."""
+        self.record(events.Interrupted(self.now(), rule, reason, before.id if before else ""))
+
+    def abandon(self, error: BaseException) -> None:
+        """An exception is about to leave the run."""
+        self.is_abandoned = True
+        rule, facts = "engine.cancelled", None
+        if isinstance(error, Exception):
+            rule = "engine.interrupted"
+            facts = error_facts(self.setup, classify(error, time.time()), _MAX_MODEL_ERROR_CHARS)
+        reason = f"The run was ended by {type(error).__name__}."
+        self.record(events.Interrupted(self.now(), rule, reason, error=facts))
 
 
-def _plain_context(context: Mapping[str, Any] | None) -> Any:
-    try:
-        return context and plain(context)
-    except (TypeError, ValueError) as error:
-        raise ValueError(
-            f"context is stored with the run, so it must be JSON; pass objects as deps=: {error}"
-        ) from None
+def _wait_in(changes: Sequence[Change]) -> float:
+    return sum([change.decision.wait for change in changes if type(change) is Decided])

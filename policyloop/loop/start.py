@@ -1,4 +1,4 @@
-"""How a session begins: afresh, as a chat's next message, or from a letter or a pause."""
+"""How a run begins: afresh, as a chat's next message, or from a letter or a pause."""
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -6,54 +6,128 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
-from policyloop import dlq
-from policyloop.checks.content import Json
+from policyloop.checks.content import Json, blocks_of, of_type, text_of
+from policyloop.checks.fingerprint import digest
 from policyloop.core import transcript
-from policyloop.core.budget import UNITS, Spent
-from policyloop.core.decision import PendingCall
-from policyloop.loop.plain import plain_messages, plain_request
+from policyloop.core.limit import UNITS
+from policyloop.core.state import State
+from policyloop.loop.keywords import carried_over, resumed_with
+from policyloop.loop.plain import plain, plain_messages, plain_request
+from policyloop.loop.runner import Host, Runner, Shared
 from policyloop.loop.runtime import Runtime
-from policyloop.loop.session import Host, Session, Shared
+from policyloop.loop.session import new_state
 from policyloop.policy import Policy
 from policyloop.policy.shape import parse_duration
-from policyloop.policy.variables import Repeats
-from policyloop.store import Letter
+from policyloop.store import AlreadyResumed, Letter, chats, check
+from policyloop.store.view import state_of
 
-State = Mapping[str, Any]
+Saved = Mapping[str, Any]  # an outcome's `state`
 Grant = Mapping[str, float | str | timedelta]
-
-_SPEND = {("run", "cost_usd"), ("run", "total_tokens")}
 
 
 @dataclass
 class Start:
-    """A session, and what it must do before its first request."""
+    """A runner, and what it must do before its first request."""
 
-    session: Session
+    runner: Runner
     begin: Callable[[], Awaitable[None]]
 
 
+@dataclass
+class Resumption:
+    """What the caller says on resuming a run."""
+
+    approvals: Mapping[str, bool] | None = None
+    grant: Grant | None = None
+    adopt: bool = False
+
+
 def fresh(
-    shared: Shared, policy: Policy, runtime: Runtime, host: Host, messages: Iterable[Any], previous: State | None
+    shared: Shared, policy: Policy, runtime: Runtime, host: Host, messages: Iterable[Any], previous: Saved | None
 ) -> Start:
-    history, earlier = plain_messages(messages), None if previous is None else dlq.check(previous)
+    given = plain_messages(messages)
     host.request = plain_request(host.request)
-    if earlier:
-        known = earlier["messages"]
-        if history[: len(known)] != known and all(message["role"] != "assistant" for message in history):
-            history = [*known, *history]  # only the new messages were given
-        host.request = {**_stored_request(earlier, ("model", "max_tokens")), **host.request}
-        host.context = earlier["context"] if host.context is None else host.context
-    session = Session(shared, policy, runtime, host, history, earlier)
-    if earlier and (earlier["pending"] or earlier["target"]):
-        session.record.keeper.superseded = earlier
+    if previous is None:
+        return _next_run(Runner(shared, policy, runtime, host), given)
+    letter = _own_copy(previous)
+    state = state_of(letter)
+    _carry_over(host, state)
+    runner = Runner(shared, policy, runtime, host, state)
+    runner.journal.keeps_claims = True
+    if letter["pending"] or letter["target"]:
+        runner.journal.superseded = letter["id"], letter["first_id"]
+    known = state.messages
+    if given[: len(known)] == known:
+        return _next_run(runner, given[len(known) :])
+    return _next_run(runner, given, is_whole=_retells(given, known))
+
+
+def in_chat(
+    shared: Shared,
+    policy: Policy,
+    runtime: Runtime,
+    host: Host,
+    name: str,
+    loaded: chats.Loaded,
+    messages: list[Json],
+    key: str,
+) -> Start:
+    """The next message of a stored chat."""
+    state = loaded.state or new_state(name)
+    host.request = plain_request(host.request)
+    _carry_over(host, state)
+    runner = Runner(shared, policy, runtime, host, state)
+    runner.journal.continue_chat(loaded)
+    if state.run.id and not state.run.is_over:  # a stepwise session has left it in mid-run
+        runner.session.interrupt("engine.interrupted", "The chat's next message came first.")
+    if state.questions or state.target:
+        runner.journal.superseded = state.letter_id, state.run.first_letter_id
+    return _next_run(runner, messages, key=key)
+
+
+def _next_run(runner: Runner, messages: list[Json], *, is_whole: bool = False, key: str = "") -> Start:
+    session = runner.session
+    known = set(session.state.call_ids) if is_whole else ()
+    count = 0 if is_whole else len(session.state.messages)
+    session.start(messages, runner.context, is_whole=is_whole, key=key, claims_writes=runner.journal.keeps_claims)
+    runner.configure()
+    in_doubt = transcript.calls_in_doubt(session.state.messages[count:])
+    session.recall([call for call in in_doubt if call.id not in known], are_earlier=True)
 
     async def begin() -> None:
-        await session.require_price()
-        session.has_begun = True
-        session.referee.check_budget()
+        await runner.require_price()
+        session.ready()
+        if session.state.name:
+            await runner.runtime.blocking(runner.journal.save)  # which takes the chat, or raises ChatBusy
+        runner.begin()
 
-    return Start(session, begin)
+    return Start(runner, begin)
+
+
+def _own_copy(saved: Saved) -> Letter:
+    """A run's state is made of a letter's values, and the caller must not see them change."""
+    letter = check(saved)
+    return {**letter, "messages": plain_messages(letter["messages"]), "pending": plain(letter["pending"])}
+
+
+def _carry_over(host: Host, state: State) -> None:
+    host.request = {**carried_over(state.request, state.system), **host.request}
+    if host.context is None and state.run.id:
+        host.context = state.run.context
+
+
+def _retells(given: list[Json], known: list[Json]) -> bool:
+    """Whether `given` is the caller's own version of the whole history, and not just the new messages."""
+
+    def marks(messages: list[Json]) -> set[str]:
+        replies = [message["content"] for message in messages if message["role"] == "assistant"]
+        ids = {use["id"] for content in replies for use in of_type("tool_use", content)}
+        return ids | {text_of(blocks_of(content), "").strip() for content in replies} - {""}
+
+    if all(message["role"] != "assistant" for message in given):
+        return False
+    has_same_opening = bool(known) and blocks_of(given[0]["content"]) == blocks_of(known[0]["content"])
+    return has_same_opening or not marks(given).isdisjoint(marks(known))
 
 
 def resumed(
@@ -61,83 +135,82 @@ def resumed(
     policy: Policy,
     runtime: Runtime,
     host: Host,
-    state: State,
-    approvals: Mapping[str, bool] | None,
-    grant: Grant | None,
+    saved: Saved,
+    resumption: Resumption,
+    loaded: chats.Loaded | None = None,
 ) -> Start:
-    letter = dlq.check(state)
-    if letter["status"] == "completed":
-        raise ValueError("this run has completed: to go on with its conversation, pass the state as previous=")
+    """`loaded` is the stored chat that the letter belongs to, whose journal the run then goes on with."""
+    letter = _own_copy(saved)
+    state = loaded.state if loaded and loaded.state else state_of(letter)
+    _check_resumable(letter, state, loaded)
     if "messages" in host.request:
         raise TypeError("resume takes no messages: to add one, pass the state to run as previous=")
-    host.request = {**_stored_request(letter, letter["request"]), **plain_request(host.request)}
+    host.request = resumed_with(letter["request"], letter["system"], plain_request(host.request))
     host.context = {**letter["context"], **(host.context or {})}
-    session = Session(shared, policy, runtime, host, plain_messages(letter["messages"]), letter, resumes=True)
-    record, meter, pending = session.record, session.referee.meter, letter["pending"]
-    questions = [PendingCall(**call) for call in pending["calls"]] if pending else []
-    answers = _answers(questions, approvals or {})
-    _keep_definitions(session, letter)
-    meter.extend({name: _amount(name, amount) for name, amount in (grant or {}).items()})
+    answers = _answers(letter, resumption.approvals or {})
+    grant = {name: _amount(name, amount) for name, amount in (resumption.grant or {}).items()}
+    runner = Runner(shared, policy, runtime, host, state)
+    session = runner.session
+    if loaded:
+        runner.journal.continue_chat(loaded)
+    _keep_definitions(runner, letter)
 
     async def begin() -> None:
-        await session.require_price()
-        if pending and len(answers) < len(questions):
-            record.pending = pending["content"], questions
-            session.judge.decide("ask", letter["rule"], letter["reason"])
-        elif not pending and (spent := _still_spent(session, letter, has_grant=bool(grant))):
-            session.judge.decide("summarize" if letter["status"] == "summarized" else "trip", *spent)
-        if session.done:  # it would stop again at once, so it stays unclaimed and can still be resumed
-            record.conclude(letter, letter["id"] if letter["target"] else None, None)
+        await runner.require_price()
+        is_waiting = len(answers) < len(state.questions)
+        if not is_waiting:
+            session.resume(runner.context, grant)
+            runner.configure()
+            for call_id, (approved, shown) in answers.items():
+                session.answered(call_id, approved, shown)
+            session.ready(has_grant=bool(grant))
+        if is_waiting or (session.is_over and not state.questions):
+            runner.conclude(letter)  # nothing has changed, so it stays unclaimed and can still be resumed
             return
-        await runtime.blocking(partial(record.keeper.claim, letter))
-        record.source, session.has_begun = letter, True
-        if pending:
-            await session.answer(transcript.acceptable(pending["content"], session.call_ids), answers=answers)
-        elif letter["run"]["told_to_stop"] or (session.messages or [{}])[-1].get("role") == "assistant":
-            hint = session.judge.render(policy.hints["resume"], session.judge.run)
-            # A history cannot end in the model's own words.
-            session.add("user", transcript.instructed(session.messages, [], hint or "Go on.") or [])
+        await runtime.blocking(partial(runner.journal.claim, letter, adopt=resumption.adopt))
+        if loaded:
+            await runtime.blocking(runner.journal.save)
+        runner.begin()
+        await runner.run_turn()
 
-    return Start(session, begin)
+    return Start(runner, begin)
 
 
-def _still_spent(session: Session, letter: Letter, *, has_grant: bool) -> Spent | None:
-    meter, judge = session.referee.meter, session.judge
-    if spent := meter.no_larger(letter["rule"], letter["run"]["limits"]) or meter.blocks_turn(0):
-        return spent
-    # A cap on spend may be written as a rule too.
-    rule = next((each for each in session.policy.turn_rules if each.id == letter["rule"]), None)
-    if has_grant or not rule or not rule.when or _SPEND.isdisjoint(each.path for each in rule.when.references):
-        return None
-    return (rule.id, letter["reason"]) if judge.first_match([rule], {**judge.run, "repeats": Repeats()}) else None
+def _check_resumable(letter: Letter, state: State, loaded: chats.Loaded | None) -> None:
+    if loaded and loaded.is_busy:
+        raise AlreadyResumed(f"the chat {state.name!r} is being run by another worker")
+    if loaded and state.letter_id != letter["id"]:
+        raise AlreadyResumed(f"the chat {letter.get('chat')!r} has gone on since {letter['id']}")
+    if letter["status"] != "completed":
+        return
+    if state.run.resumed_from:
+        raise AlreadyResumed(f"{letter['id']} was resumed already, and has completed")
+    raise ValueError("this run has completed: to go on with its conversation, pass the state as previous=")
 
 
-def _stored_request(letter: Letter, names: Iterable[str]) -> Json:
-    system = {} if letter["system"] is None else {"system": letter["system"]}
-    return {name: letter["request"][name] for name in names if name in letter["request"]} | system
-
-
-def _answers(questions: list[PendingCall], approvals: Mapping[str, bool]) -> dict[str, tuple[str, bool]]:
-    digests = {question.id: question.digest for question in questions}
+def _answers(letter: Letter, approvals: Mapping[str, bool]) -> dict[str, tuple[bool, str]]:
+    """Each answer, with the digest of the call that it is for."""
+    questions = {call["id"]: call for call in letter["pending"]["calls"]} if letter["pending"] else {}
+    for call in questions.values():
+        if call["digest"] != digest(call["tool"], call["input"]):
+            raise ValueError(f"the waiting call {call['id']} was edited in the state, so no answer can be given for it")
     for call_id, approved in approvals.items():
-        if call_id not in digests:
-            raise ValueError(
-                f"approvals names {call_id!r}, but the calls that wait are: {', '.join(digests) or 'none'}"
-            )
+        if call_id not in questions:
+            waiting = ", ".join(questions) or "none"
+            raise ValueError(f"approvals names {call_id!r}, but the calls that wait are: {waiting}")
         if not isinstance(approved, bool):  # or a form's "false" would approve
             raise TypeError(f"approvals[{call_id!r}] must be True or False, not {approved!r}")
-    return {call_id: (digests[call_id], approved) for call_id, approved in approvals.items()}
+    return {call_id: (approved, questions[call_id]["digest"]) for call_id, approved in approvals.items()}
 
 
-def _keep_definitions(session: Session, letter: Letter) -> None:
+def _keep_definitions(runner: Runner, letter: Letter) -> None:
     """Send the definitions exactly as before if they mean the same. Any other costs the run its thinking."""
 
     def by_name(definitions: list[Json]) -> Json:
         return {each.get("name") or each.get("mcp_server_name", ""): {**each, "strict": None} for each in definitions}
 
-    now, before = by_name(session.toolbox.definitions), by_name(letter["tools"])
-    if now == before:
-        session.toolbox.definitions[:] = letter["tools"]
+    if by_name(runner.toolbox.definitions) == by_name(letter["tools"]):
+        runner.toolbox.definitions[:] = letter["tools"]
 
 
 def _amount(name: str, amount: float | str | timedelta) -> float:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from policyloop.checks.content import Json
 from policyloop.checks.schema import InputSchema
-from policyloop.core.call import Signature
+from policyloop.core.setup import Signature
 from policyloop.loop.declaration import check_effect, declared
 from policyloop.loop.definitions import as_strict, check_strict_limits, compiled
 from policyloop.loop.functions import CallContext, call_violations, function_of
@@ -152,6 +152,18 @@ def _refuse_toolset(definition: Mapping[str, Any]) -> None:
             f"a run cannot take the toolset {kind}: pass each action as a tool of its own,"
             ' or use Tool(fn, name="computer", type="computer_20251124", ...)'
         )
+
+
+def declared_tools(tools: Iterable[Any]) -> list[Any]:
+    """For a host that runs its tools itself, and so may give a definition with no function."""
+    return [
+        Tool(_runs_elsewhere, **each) if isinstance(each, Mapping) and "input_schema" in each else each
+        for each in tools
+    ]
+
+
+def _runs_elsewhere() -> None:
+    raise RuntimeError("this tool is run by its host")
 
 
 def is_tool_of(module: ModuleType, value: object) -> bool:

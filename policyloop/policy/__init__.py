@@ -3,7 +3,7 @@
 from policyloop.policy.expressions import Template
 from policyloop.policy.findings import Finding, PolicyError
 from policyloop.policy.loader import load, loads
-from policyloop.policy.model import Breaker, Budget, Fingerprint, Policy, RetryClass, Rule, ToolPolicy
+from policyloop.policy.model import Breaker, Budget, Fingerprint, Policy, RetryClass, Rule, ToolPolicy, Writes
 from policyloop.policy.watcher import Watcher
 
 __all__ = [
@@ -18,6 +18,7 @@ __all__ = [
     "Template",
     "ToolPolicy",
     "Watcher",
+    "Writes",
     "load",
     "loads",
 ]

@@ -4,17 +4,22 @@ import hashlib
 import json
 import os
 from pathlib import Path
+from typing import get_args
 
 from policyloop.policy.draft import Draft
 from policyloop.policy.expressions import ANYWHERE
 from policyloop.policy.findings import PolicyError, in_order
 from policyloop.policy.layers import Layers
-from policyloop.policy.model import Budget, ErrorWording, Mcp, ModelPolicy, Policy, Recovery, nest
+from policyloop.policy.model import Budget, ErrorWording, Mcp, ModelPolicy, Policy, Recovery, Writes, nest, snake_case
 from policyloop.policy.rules import compile_rules
 from policyloop.policy.tools import compile_patterns, compile_retry
+from policyloop.policy.variables import Effect
 
 # The hints that the engine sends itself, and the scope of each.
-ENGINE_HINTS = {"summary": "run", "resume": "run", "cut-off": "tool_error", "outcome-unknown": "tool_error"}
+ENGINE_HINTS = {
+    **dict.fromkeys(("summary", "resume", "empty-reply", "call-as-text"), "run"),
+    **dict.fromkeys(("cut-off", "outcome-unknown", "write-repeated", "tool-closed", "call-declined"), "tool_error"),
+}
 
 
 def load(path: str | os.PathLike[str]) -> Policy:
@@ -65,10 +70,12 @@ def assemble(draft: Draft) -> Policy:
             retry=tuple(retry[name] for name in draft.classes(model["retry"]).value if name in retry),
             cache=model["cache"].value,
             max_mends=model["max_mends"].value,
+            max_corrections=model["max_corrections"].value,
         ),
         recovery=Recovery(**nest(layers.merged("recovery"))),
         mcp=Mcp(**nest(layers.merged("mcp"))),
         errors=ErrorWording(**nest(layers.merged("errors"))),
+        writes=_writes(layers),
         redact=tuple(nest(layers.merged("redact")).get("patterns", ())),
         prices={name: nest(entry) for name, entry in draft.tables("prices", "input_mtok", "output_mtok").items()},
         targets={name: entry["url"].value for name, entry in draft.tables("dlq", "url").items()},
@@ -76,8 +83,20 @@ def assemble(draft: Draft) -> Policy:
         retry=retry,
         rules=rules,
         uses_cost="max_cost_usd" in budget or bool(draft.expressions.fields_read("run") & {"cost_usd", None}),
-        effects={name: draft.classes(entry["retry"]) for name, entry in draft.tables("effects").items()},
+        reads_history=bool(draft.expressions.fields_read("run") & {"history", None}),
+        effects={name: draft.classes(layers.merged("effects", name)["retry"]) for name in get_args(Effect)},
         patterns=patterns,
+    )
+
+
+def _writes(layers: Layers) -> Writes:
+    writes, effects = nest(layers.merged("writes")), nest(layers.merged("effects"))
+    return Writes(
+        incidental_fields=frozenset(map(snake_case, writes["incidental_fields"])),
+        prose_words=writes["prose_words"],
+        max_unknown_in_a_row=writes["max_unknown_in_a_row"],
+        likely_reads=tuple(map(snake_case, effects["likely_reads"])),
+        likely_writes=tuple(map(snake_case, effects["likely_writes"])),
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
@@ -61,6 +62,11 @@ class Rule:
     dlq: str | None
     place: Place
 
+    def reads(self, *path: str) -> bool:
+        """Whether the condition reads a variable or a field, or something that holds it."""
+        references = self.when.references if self.when else ()
+        return any(each.path[: len(path)] == path[: len(each.path)] for each in references)
+
     def applies_to(self, tool: str) -> bool:
         return not self.tools or any(globs.matches(pattern, tool) for pattern in self.tools)
 
@@ -70,6 +76,7 @@ class Budget:
     on_exhausted: Literal["summarize", "trip"]
     summary_tokens: int
     max_turns: int | None = None
+    max_tree_turns: int | None = None
     max_tool_calls: int | None = None
     max_total_tokens: int | None = None
     max_cost_usd: float | None = None
@@ -83,11 +90,12 @@ class ModelPolicy:
     retry: tuple[RetryClass, ...]
     cache: bool
     max_mends: int
+    max_corrections: int
 
 
 @dataclass(frozen=True, slots=True)
 class Recovery:
-    checkpoints: bool
+    checkpoints: Literal[True, False, "writes"]
     lease: float
 
 
@@ -95,6 +103,25 @@ class Recovery:
 class Mcp:
     trust_annotations: bool
     idle_reset: float
+    stop_repeats: bool
+    remember_writes: float
+
+
+@dataclass(frozen=True, slots=True)
+class Writes:
+    """Field names are in snake case. The patterns match tool names in snake case."""
+
+    incidental_fields: frozenset[str]
+    prose_words: int
+    max_unknown_in_a_row: int
+    likely_reads: tuple[str, ...]
+    likely_writes: tuple[str, ...]
+
+    def is_likely_read(self, tool: str) -> bool:
+        name = snake_case(tool.rpartition("__")[2])  # a host puts its MCP server's name in front
+        if any(globs.matches(pattern, name) for pattern in self.likely_writes):
+            return False
+        return any(globs.matches(pattern, name) for pattern in self.likely_reads)
 
 
 @dataclass(frozen=True, slots=True)
@@ -134,6 +161,8 @@ class ToolPolicy:
     retry: tuple[RetryClass, ...]
     max_result_chars: int
     on_unknown: Literal["refuse", "ask", "warn"]
+    on_repeat: Literal["refuse", "ask", "allow"]
+    is_likely_read: bool
     fingerprint: Fingerprint
     breaker: Breaker | None
     call_rules: tuple[Rule, ...]
@@ -143,9 +172,17 @@ class ToolPolicy:
     max_concurrency: int | None = None
     strict: bool = False
     polling: bool = False
+    once: bool = False
     inline: bool = False
     failed_when: Program | None = None
     idempotency_key: Program | None = None
+
+    @property
+    def may_ask(self) -> bool:
+        """Whether a call of this tool can need a person."""
+        if self.on_unknown == "ask" or self.on_repeat == "ask":
+            return True
+        return any(rule.action == "ask" for rule in self.call_rules)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -163,6 +200,7 @@ class Policy:
     recovery: Recovery
     mcp: Mcp
     errors: ErrorWording
+    writes: Writes
     redact: tuple[str, ...]
     prices: dict[str, dict[str, float]]
     targets: Mapping[str, str]
@@ -170,6 +208,7 @@ class Policy:
     retry: Mapping[str, RetryClass]
     rules: tuple[Rule, ...]
     uses_cost: bool
+    reads_history: bool  # some expression reads `run.history`
     effects: Mapping[str, Setting]
     patterns: Mapping[str, Mapping[str, Setting]]
     declared_effects: Mapping[str, Effect] = field(default_factory=dict)  # from a command's `--tools`, by tool name
@@ -224,15 +263,24 @@ class Policy:
         values["retry"] = tuple(self.retry[retry] for retry in values["retry"])
         values["fingerprint"] = Fingerprint(**values.get("fingerprint", {}))
         values["breaker"] = Breaker(**values["breaker"]) if "breaker" in values else None
+        if values.get("polling") and settings["on_repeat"].place.file == self.files[0]:
+            values["on_repeat"] = "allow"
         rules = [rule for rule in self.rules if rule.applies_to(name)]
         return ToolPolicy(
             name=name,
             effect_source=effect_source,
+            is_likely_read=effect_source == "default" and self.writes.is_likely_read(name),
             call_rules=tuple(rule for rule in rules if rule.on == "tool_call"),
             error_rules=tuple(rule for rule in rules if rule.on == "tool_error"),
             settings=settings,
             **values,
         )
+
+
+@lru_cache(maxsize=4096)
+def snake_case(name: str) -> str:
+    """`getJob`, `Get-Job` and `GET_JOB` are all `get_job`."""
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|[-. ]", "_", name).lower()
 
 
 def rivals(name: str) -> tuple[str, ...]:

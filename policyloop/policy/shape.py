@@ -126,6 +126,7 @@ Target = Annotated[Name, _about("The [dlq] target that takes the letter. A summa
 
 class Budget(TypedDict, total=False):
     max_turns: Annotated[Positive, _about("Model requests in a run. A forced summary is one more.")]
+    max_tree_turns: Annotated[Positive, _about("Model requests in a run and its sub-agents together.")]
     max_tool_calls: Annotated[Count, _about("Calls started in a run.")]
     max_total_tokens: Annotated[Positive, _about("Input, output, cache read and cache write tokens.")]
     max_cost_usd: Annotated[float, Field(gt=0), _about("Dollars, at list prices or those of [prices].")]
@@ -140,16 +141,22 @@ class Model(TypedDict, total=False):
     retry: Classes
     cache: Annotated[bool, _about("Use prompt caching once a run goes past its first turn.")]
     max_mends: Annotated[Count, _about("Times in a row that a request which the API refuses is mended and sent again.")]
+    max_corrections: Annotated[Count, _about("How often in a run a final reply may be sent back to the model.")]
 
 
 class Recovery(TypedDict, total=False):
-    checkpoints: Annotated[bool, _about("Store a run as it goes, so that it outlives its process.")]
+    checkpoints: Annotated[
+        Literal[True, False, "writes"],
+        _about('Store a run as it goes: from its first request (true), its first write ("writes"), or never (false).'),
+    ]
     lease: Annotated[Duration, _about("A process silent for this long is taken for dead.")]
 
 
 class Mcp(TypedDict, total=False):
     trust_annotations: Annotated[bool, _about("Take a tool's effect from its server where the policy sets none.")]
     idle_reset: Annotated[Duration, _about("The proxy starts a new run after this long without a call.")]
+    stop_repeats: Annotated[bool, _about("The proxy stops loops and repeated writes, though it cannot see progress.")]
+    remember_writes: Annotated[Duration, _about("How long the proxy remembers a write.")]
 
 
 Patterns = list[Annotated[str, AfterValidator(_pattern)]]
@@ -189,6 +196,14 @@ class Effects(TypedDict, total=False):
     read: EffectDefaults
     idempotent: EffectDefaults
     write: EffectDefaults
+    likely_reads: Annotated[list[Name], _about("Globs. An undeclared tool with such a name may be repeated.")]
+    likely_writes: Annotated[list[Name], _about("Globs. A tool with such a name is never a likely read.")]
+
+
+class Writes(TypedDict, total=False):
+    incidental_fields: Annotated[list[Name], _about("Input fields that do not tell one write from another.")]
+    prose_words: Annotated[Positive, _about("A text of this many plain words does not tell one write from another.")]
+    max_unknown_in_a_row: Annotated[Positive, _about("Timeouts and outages in a row that close a tool for the run.")]
 
 
 class Fingerprint(TypedDict, total=False):
@@ -215,6 +230,8 @@ class Tool(TypedDict, total=False):
     polling: Annotated[bool, _about("Repeated successes are not a loop.")]
     inline: Annotated[bool, _about("Run on the caller's thread, without a timeout.")]
     on_unknown: Annotated[Literal["refuse", "ask", "warn"], _about("When a write of unknown outcome is asked again.")]
+    on_repeat: Annotated[Literal["refuse", "ask", "allow"], _about("When a write that just succeeded is asked again.")]
+    once: Annotated[bool, _about("The same call may succeed only once in a chat.")]
     failed_when: Annotated[str, _about("CEL: results that are really failures.")]
     idempotency_key: Annotated[str, _about("CEL: the key that the tool finds in its CallContext.")]
     fingerprint: Annotated[Fingerprint, _about("What makes two calls the same.")]
@@ -262,6 +279,7 @@ class PolicyFile(TypedDict, total=False):
     prices: Annotated[dict[str, Price], _about("Dollars a million tokens, by model id.")]
     retry: Annotated[dict[str, Retry], _about("Retry classes: failures retried with no model request spent.")]
     effects: Annotated[Effects, _about("The retry classes of a tool that lists none of its own.")]
+    writes: Annotated[Writes, _about("How a reworded write is told from another.")]
     tools: Annotated[dict[str, Tool], _about("Settings by tool name or glob.")]
     hints: Annotated[dict[str, str], _about("Texts for the model, with {{ CEL }} placeholders.")]
     rules: Annotated[list[Rule], _about("What to do, and when.")]

@@ -1,12 +1,13 @@
 """What a policy's expressions can see. This one declaration feeds the checker, the docs and the runtime."""
 
 import json
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cached_property
 from typing import Annotated, Any, Literal
+
+import msgspec
 
 from policyloop import cel
 
@@ -16,8 +17,7 @@ ErrorKind = Literal[
 ]
 
 
-@dataclass(slots=True)
-class PastCall(cel.Struct):
+class PastCall(msgspec.Struct, cel.Struct, omit_defaults=True):
     tool: Annotated[str, "The tool's name."]
     input: Annotated[dict[str, Any], "The call's input."]
     ok: Annotated[bool, "It succeeded. False for a call that failed, was refused or is still running."] = False
@@ -33,11 +33,7 @@ class RunFacts(cel.Struct):
     depth: Annotated[int, "0 for a run of its own, 1 for a run started inside a tool, and so on."] = 0
     history: Annotated[list[PastCall], "Earlier calls, this turn's too, oldest first."] = field(default_factory=list)
     seconds: float = 0.0
-    cost: Callable[[], float] = float
-
-    @property
-    def cost_usd(self) -> Annotated[float, "Dollars spent so far, at list prices."]:
-        return self.cost()
+    cost_usd: Annotated[float, "Dollars spent so far, at list prices."] = 0.0
 
     @property
     def elapsed(self) -> Annotated[timedelta, "Time since the run began, without the time spent paused."]:
@@ -59,8 +55,7 @@ class CallFacts(cel.Struct):
     prior_failures: Annotated[int, "How often the same call has failed since it last succeeded."] = 0
 
 
-@dataclass(slots=True)
-class ErrorFacts(cel.Struct):
+class ErrorFacts(msgspec.Struct, cel.Struct, omit_defaults=True):
     kind: Annotated[ErrorKind, "What went wrong."] = "failed"
     type: Annotated[str, "The exception's class name."] = ""
     status: Annotated[int, "The HTTP status."] = 0
@@ -96,6 +91,8 @@ class ResultFacts(cel.Struct):
 class Repeats(cel.Struct):
     failures: Annotated[int, "The most turns in which one of this turn's calls failed since the last progress."] = 0
     successes: Annotated[int, "The most turns in which one of this turn's calls succeeded since the last progress."] = 0
+    same_error: Annotated[int, "The most turns in a row in which one tool gave the same error, for any input."] = 0
+    failed_turns: Annotated[int, "The turns in a row in which every call failed."] = 0
 
 
 VARIABLES: dict[str, type[cel.Struct]] = {

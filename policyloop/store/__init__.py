@@ -1,7 +1,7 @@
-"""Dead letters: their format, the store that keeps them, and delivery to their targets."""
+"""What outlives a process: journals, write claims, letters, and the delivery of letters to their targets."""
 
-from policyloop.store.errors import AlreadyResumed, LeaseLost, NoSuchLetter, StoreError
-from policyloop.store.hold import Hold
+from policyloop.store.errors import AlreadyResumed, ChatBusy, LeaseLost, NoSuchLetter, StoreError
+from policyloop.store.lease import Lease
 from policyloop.store.letter import PROCESS_DIED, VERSION, Letter, check, new_id
 from policyloop.store.store import Store
 from policyloop.store.targets import check_target, deliver_now
@@ -10,7 +10,8 @@ __all__ = [
     "PROCESS_DIED",
     "VERSION",
     "AlreadyResumed",
-    "Hold",
+    "ChatBusy",
+    "Lease",
     "LeaseLost",
     "Letter",
     "NoSuchLetter",

@@ -1,51 +1,59 @@
 """Connections, transactions and the schema, the same for either database."""
 
+import json
 import os
 import secrets
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
 from policyloop.store.drivers import WAIT, Driver, SQLite, driver_for
-from policyloop.store.errors import AlreadyResumed, StoreError
+from policyloop.store.errors import AlreadyResumed, ChatBusy, StoreError
+from policyloop.store.schema import FORMAT, MIGRATIONS
 from policyloop.store.urls import describe, redact
 
 T = TypeVar("T")
 Row = tuple[Any, ...]
+Statement = tuple[str, tuple[object, ...]]  # written with `?` for values and `NOW` for the database's time
 
-FORMAT = 1
 PATIENCE = 5.0  # seconds of trying again, enough for a server to restart
-_SCHEMA = (
-    """CREATE TABLE policyloop_letters (
-        id TEXT PRIMARY KEY, first_id TEXT NOT NULL, created_at DOUBLE PRECISION NOT NULL, state TEXT NOT NULL,
-        rule TEXT NOT NULL, tool TEXT NOT NULL, policy TEXT NOT NULL, reason TEXT NOT NULL, context TEXT NOT NULL,
-        unknown_write INTEGER NOT NULL, nested INTEGER NOT NULL, is_copy INTEGER NOT NULL,
-        note TEXT NOT NULL DEFAULT '',
-        holder TEXT NOT NULL, lease_until DOUBLE PRECISION NOT NULL DEFAULT 0, lapsed INTEGER NOT NULL DEFAULT 0,
-        deliver_to TEXT, deliver_at DOUBLE PRECISION NOT NULL DEFAULT 0, delivery_error TEXT NOT NULL DEFAULT '')""",
-    "CREATE INDEX policyloop_by_time ON policyloop_letters (created_at)",
-    "CREATE INDEX policyloop_by_chain ON policyloop_letters (first_id)",
-    "CREATE INDEX policyloop_outbox ON policyloop_letters (deliver_to, deliver_at) WHERE deliver_to IS NOT NULL",
-    # Apart, so that listing and renewing a lease never touch a conversation.
-    "CREATE TABLE policyloop_bodies (id TEXT PRIMARY KEY, body TEXT NOT NULL)",
-    "CREATE TABLE policyloop_format (version INTEGER NOT NULL, identity TEXT NOT NULL)",
-)
+
+
+class Conflict(StoreError):
+    """A statement of a batch broke a constraint, so none of the batch was done."""
+
+
+def fail_if(query: str) -> str:
+    """A statement that breaks a constraint if the query has a row."""
+    return f"INSERT INTO policyloop_chats (name, updated_at) SELECT '', NULL WHERE EXISTS ({query})"
+
+
+def escape(text: str) -> str:
+    """Text as ASCII, in which NUL and lone surrogates pass through every database."""
+    return json.dumps(text)[1:-1]
+
+
+def unescape(column: str) -> str:
+    return json.loads(f'"{column}"') if "\\" in column else column
 
 
 class Transaction:
-    """Runs a statement written with `?` for values and `NOW` for the database's time, and returns its rows."""
+    """Runs a statement, and returns its rows."""
 
     def __init__(self, connection: Any, driver: Driver) -> None:
-        self._connection = connection
+        self.connection = connection
         self._driver = driver
 
     def __call__(self, statement: str, *values: object) -> list[Row]:
-        statement = statement.replace("NOW", self._driver.now).replace("?", self._driver.placeholder)
-        cursor = self._connection.execute(statement, values)
+        cursor = self.connection.execute(self._driver.spell(statement), values)
         return cursor.fetchall() if cursor.description else []
+
+    def each(self, statements: Iterable[Statement]) -> None:
+        for statement, values in statements:
+            self(statement, *values)
 
 
 class Database:
@@ -54,6 +62,7 @@ class Database:
         self.file = self.driver.path if isinstance(self.driver, SQLite) else None
         self.name = str(self.file or redact(url))
         self._url = url
+        self._identity = ""
         self._idle: list[Any] = []
         self._slots = threading.Semaphore(self.driver.connections)
         self._reached = bool(self.file)  # a server that never answered is a mistake, not a restart
@@ -61,28 +70,45 @@ class Database:
         _databases.add(self)
 
     def read(self, statement: str, *values: object) -> list[Row]:
-        return self._run(self.driver.begin_read, lambda sql: sql(statement, *values))
+        return self._run(lambda sql: self.driver.read(sql.connection, statement, values))
 
     def write(self, work: Callable[[Transaction], T]) -> T:
         """Do the work in one transaction. It must bear repeating, as a commit's answer can be lost."""
-        return self._run(self.driver.begin_write, work)
+
+        def in_transaction(sql: Transaction) -> T:
+            self.driver.begin(sql.connection)
+            result = work(sql)
+            sql("COMMIT")
+            return result
+
+        return self._run(in_transaction)
+
+    def batch(self, statements: Sequence[Statement], *, durable: bool = False) -> None:
+        """Run statements in one transaction and one round trip. Raises Conflict.
+
+        What is not `durable` survives the death of a process, but perhaps not that of the database's machine.
+        """
+        if statements and not self._run(lambda sql: self.driver.batch(sql.connection, statements, durable)):
+            raise Conflict(f"{self.name} refused a change that conflicts with another")
 
     def change(self, statement: str, *values: object) -> list[Row]:
         return self.write(lambda sql: sql(statement, *values))
 
     def identity(self) -> str:
         """Tells whether two URLs lead to one store."""
-        return str(self.read("SELECT identity FROM policyloop_format")[0][0])
+        if not self._identity:
+            self._run(lambda sql: None)
+        return self._identity
 
     def close(self) -> None:
         _close(self._idle)
 
-    def _run(self, begin: str, work: Callable[[Transaction], T]) -> T:
+    def _run(self, work: Callable[[Transaction], T]) -> T:
         deadline = None
         while True:
             try:
-                return self._attempt(begin, work)
-            except (StoreError, AlreadyResumed):
+                return self._attempt(work)
+            except (StoreError, AlreadyResumed, ChatBusy):
                 raise
             except Exception as error:
                 # A connection that a firewall dropped while it lay idle fails slowly, and so will the other idle ones.
@@ -92,7 +118,7 @@ class Database:
                     raise StoreError(f"cannot use {self.name}: {describe(error, self._url)}") from None
             time.sleep(0.1)
 
-    def _attempt(self, begin: str, work: Callable[[Transaction], T]) -> T:
+    def _attempt(self, work: Callable[[Transaction], T]) -> T:
         if not self._slots.acquire(timeout=WAIT):
             raise TimeoutError(f"no connection came free in {WAIT} s")
         connection = None
@@ -103,10 +129,7 @@ class Database:
                 connection = self.driver.connect()
                 self._reached = True
                 self._prepare(Transaction(connection, self.driver))
-            sql = Transaction(connection, self.driver)
-            sql(begin)
-            result = work(sql)
-            sql("COMMIT")
+            result = work(Transaction(connection, self.driver))
             self._idle.append(connection)
             return result
         except BaseException:
@@ -116,16 +139,34 @@ class Database:
             self._slots.release()
 
     def _prepare(self, sql: Transaction) -> None:
-        if not sql(self.driver.find_schema):
+        if self._format(sql) < FORMAT:
             sql(self.driver.lock_schema)
-            if not sql(self.driver.find_schema):
-                for statement in _SCHEMA:
-                    sql(statement)
-                sql("INSERT INTO policyloop_format VALUES (?, ?)", FORMAT, secrets.token_hex(12))
+            self._migrate(sql, self._format(sql))  # read again under the lock: another process may have done it
             sql("COMMIT")
-        [(found,)] = sql("SELECT version FROM policyloop_format")
+        [(found, self._identity)] = sql("SELECT version, identity FROM policyloop_format")
         if found != FORMAT:
             raise StoreError(f"{self.name} has format {found}, and this policyloop reads {FORMAT}: upgrade policyloop")
+
+    def _format(self, sql: Transaction) -> int:
+        return int(sql("SELECT version FROM policyloop_format")[0][0]) if sql(self.driver.find_schema) else 0
+
+    def _migrate(self, sql: Transaction, found: int) -> None:
+        try:
+            for version in range(found + 1, FORMAT + 1):
+                for statement in MIGRATIONS[version]:
+                    sql(statement)
+                if version == 1:
+                    sql("INSERT INTO policyloop_format VALUES (1, ?)", secrets.token_hex(12))
+                sql("UPDATE policyloop_format SET version = ?", version)
+        except Exception as error:
+            if not self.driver.is_denied(error):
+                raise
+            need = f"has format {found} and needs format {FORMAT}" if found else "has no tables yet"
+            raise StoreError(
+                f"{self.name} {need}, and this user may not change its tables ({describe(error, self._url)})."
+                " Run `policyloop dlq list --store URL` once as a user who may, and then grant this one"
+                " SELECT, INSERT, UPDATE and DELETE on every policyloop_ table"
+            ) from None
 
 
 def _close(connections: list[Any]) -> None:

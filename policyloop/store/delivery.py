@@ -12,9 +12,9 @@ from functools import cache
 
 from loguru import logger
 
-from policyloop.store.database import Database
+from policyloop.store.database import Database, escape
 from policyloop.store.errors import StoreError
-from policyloop.store.rows import escape, load
+from policyloop.store.rows import load
 from policyloop.store.targets import connect
 from policyloop.store.urls import redact
 

@@ -3,9 +3,13 @@
 import os
 import sqlite3
 import threading
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, Protocol
 
 from policyloop.store.urls import describe, kind_of, sqlite_file
+
+Values = tuple[object, ...]
 
 WAIT = 20  # seconds that a statement may take, locks included
 _creating = threading.Lock()
@@ -13,23 +17,25 @@ _creating = threading.Lock()
 
 class Driver(Protocol):
     connections: int
-    placeholder: str
-    now: str  # leases go by the database's clock, as the clocks of replicas differ
-    begin_read: str
-    begin_write: str
     lock_schema: str
     find_schema: str
 
     def connect(self) -> Any: ...
+    def spell(self, statement: str) -> str:
+        """Leases go by the database's clock, as the clocks of replicas differ. So NOW is its time."""
+
+    def read(self, connection: Any, statement: str, values: Values) -> list[Any]: ...
+    def begin(self, connection: Any) -> None: ...
+    def batch(self, connection: Any, statements: Sequence[tuple[str, Values]], durable: bool) -> bool:
+        """False if a constraint was broken."""
+
     def is_passing(self, error: Exception) -> bool: ...
+    def is_denied(self, error: Exception) -> bool: ...
 
 
 class SQLite:
     connections = 1
-    placeholder = "?"
-    now = "((julianday('now') - 2440587.5) * 86400)"
-    begin_read = "BEGIN"
-    begin_write = lock_schema = "BEGIN IMMEDIATE"
+    lock_schema = "BEGIN IMMEDIATE"
     find_schema = "SELECT 1 FROM sqlite_master WHERE name = 'policyloop_format'"
 
     def __init__(self, url: str) -> None:
@@ -48,20 +54,42 @@ class SQLite:
             raise
         return connection
 
+    @staticmethod
+    @lru_cache(maxsize=256)
+    def spell(statement: str) -> str:
+        return statement.replace("NOW", "((julianday('now') - 2440587.5) * 86400)").replace(" BYTES ", " BLOB ")
+
+    def read(self, connection: sqlite3.Connection, statement: str, values: Values) -> list[Any]:
+        return connection.execute(self.spell(statement), values).fetchall()
+
+    def begin(self, connection: sqlite3.Connection, durable: bool = True) -> None:
+        connection.execute("PRAGMA synchronous=FULL" if durable else "PRAGMA synchronous=NORMAL")
+        connection.execute("BEGIN IMMEDIATE")
+
+    def batch(self, connection: sqlite3.Connection, statements: Sequence[tuple[str, Values]], durable: bool) -> bool:
+        self.begin(connection, durable)
+        try:
+            for statement, values in statements:
+                connection.execute(self.spell(statement), values)
+        except sqlite3.IntegrityError:
+            connection.execute("ROLLBACK")
+            return False
+        connection.execute("COMMIT")
+        return True
+
     def is_passing(self, error: Exception) -> bool:
         return getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY")
+
+    def is_denied(self, error: Exception) -> bool:
+        return getattr(error, "sqlite_errorname", "").startswith("SQLITE_READONLY")
 
 
 class Postgres:
     connections = 4
-    placeholder = "%s"
-    now = "date_part('epoch', statement_timestamp())"
     # LOCAL, so that the limits work through a connection pooler.
-    begin_read = begin_write = (
-        f"BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL statement_timeout = '{WAIT}s';"
-        f" SET LOCAL idle_in_transaction_session_timeout = '{WAIT}s'"
-    )
-    lock_schema = f"{begin_write}; SELECT pg_advisory_xact_lock(hashtext('policyloop_format'))"
+    _settings = f"SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SET LOCAL statement_timeout = '{WAIT}s'"
+    _begin = f"BEGIN; {_settings}; SET LOCAL idle_in_transaction_session_timeout = '{WAIT}s'"
+    lock_schema = f"{_begin}; SELECT pg_advisory_xact_lock(hashtext('policyloop_format'))"
     find_schema = (
         "SELECT 1 FROM pg_tables WHERE tablename = 'policyloop_format' AND schemaname = ANY (current_schemas(false))"
     )
@@ -93,10 +121,40 @@ class Postgres:
 
         return Bounded.connect(autocommit=True, prepare_threshold=None, **self._options)
 
+    @staticmethod
+    @lru_cache(maxsize=256)
+    def spell(statement: str) -> str:
+        statement = statement.replace("NOW", "date_part('epoch', statement_timestamp())")
+        return statement.replace(" BYTES ", " BYTEA ").replace("?", "%s")
+
+    def read(self, connection: Any, statement: str, values: Values) -> list[Any]:
+        self.begin(connection)
+        rows: list[Any] = connection.execute(self.spell(statement), values, binary=True).fetchall()
+        connection.execute("COMMIT")
+        return rows
+
+    def begin(self, connection: Any) -> None:
+        connection.execute(self._begin)
+
+    def batch(self, connection: Any, statements: Sequence[tuple[str, Values]], durable: bool) -> bool:
+        """The server runs the statements of one message as one transaction."""
+        import psycopg
+
+        settings = self._settings if durable else f"{self._settings}; SET LOCAL synchronous_commit = off"
+        text = "; ".join([settings, *(self.spell(statement) for statement, _ in statements)])
+        try:
+            psycopg.ClientCursor(connection).execute(text, [value for _, values in statements for value in values])
+        except psycopg.IntegrityError:
+            return False
+        return True
+
     def is_passing(self, error: Exception) -> bool:
         import psycopg
 
         return isinstance(error, psycopg.OperationalError)
+
+    def is_denied(self, error: Exception) -> bool:
+        return getattr(error, "sqlstate", None) in ("42501", "25006")
 
 
 def driver_for(url: str) -> Driver:

@@ -7,11 +7,15 @@ class LeaseLost(StoreError):
 
 
 class WrongStore(StoreError):
-    """A redrive read the letter from one store, and the engine would claim it in another."""
+    """The letter belongs to another store, so a claim in this one would not keep it from being resumed there too."""
 
 
 class AlreadyResumed(Exception):
     """The letter is being resumed by another worker, or was dealt with already."""
+
+
+class ChatBusy(Exception):
+    """Another message of this chat is under way. Nothing was run or stored."""
 
 
 class NoSuchLetter(KeyError):

@@ -3,9 +3,9 @@
 import json
 import re
 import secrets
-from typing import Any, TypedDict, cast, get_origin
+from typing import Any, NotRequired, TypedDict, cast, get_origin
 
-VERSION = 1
+VERSION = 2
 DEMO_POLICY = "policyloop-demo"
 PROCESS_DIED = "engine.process_died"
 _ID = re.compile(r"[A-Za-z0-9_.:-]{1,80}")
@@ -17,6 +17,8 @@ class Letter(TypedDict):
     id: str
     first_id: str
     created_at: float
+    store: NotRequired[str | None]  # the identity of the store that holds it
+    chat: NotRequired[str | None]  # the name of its stored chat
     run_id: str
     status: str
     rule: str
@@ -37,7 +39,9 @@ class Letter(TypedDict):
     run: dict[str, Any]
 
 
-_KINDS: dict[str, Any] = {name: get_origin(kind) or kind for name, kind in Letter.__annotations__.items()} | {
+_KINDS: dict[str, Any] = {
+    name: get_origin(kind) or kind for name, kind in Letter.__annotations__.items() if name in Letter.__required_keys__
+} | {
     "created_at": (int, float),
     "system": object,
     "pending": (dict, type(None)),
@@ -69,6 +73,9 @@ def check(value: object) -> Letter:
     for name in ("messages", "tools", "decisions"):
         if not all(isinstance(item, dict) for item in value[name]):
             raise ValueError(f"not a letter: every item of {name!r} must be an object")
+    for name in ("store", "chat"):
+        if not isinstance(value.get(name), str | None):
+            raise ValueError(f"not a letter: {name!r} must be text or null")
     for name in ("id", "first_id"):
         if not _ID.fullmatch(value[name]):
             raise ValueError(f"not a letter: {name!r} must be 1 to 80 letters, digits or any of _.:-")

@@ -1,4 +1,4 @@
-"""The store: where letters, pauses and checkpoints are committed before anything else is done with them."""
+"""The store: where letters, pauses and journals are committed before anything else is done with them."""
 
 import os
 import re
@@ -8,7 +8,7 @@ from pathlib import Path
 from policyloop.store.database import Database
 from policyloop.store.delivery import Courier, last_round
 from policyloop.store.errors import NoSuchLetter, StoreError
-from policyloop.store.hold import Heart, Hold
+from policyloop.store.lease import Lease, Renewer
 from policyloop.store.letter import Letter
 from policyloop.store.rows import Prepared, load
 
@@ -26,7 +26,7 @@ class Store:
         self.explicit = bool(self._url)
         self._lock = threading.RLock()
         self._database: Database | None = None
-        self._workers: dict[int, tuple[Heart, dict[str, Courier]]] = {}
+        self._workers: dict[int, tuple[Renewer, dict[str, Courier]]] = {}
 
     @property
     def database(self) -> Database:
@@ -45,7 +45,7 @@ class Store:
     def put(self, letter: Letter, target_url: str | None = None) -> None:
         """Commit the letter, then deliver it in the background. `target_url` has its `${VARIABLES}` unexpanded."""
         prepared = Prepared(letter, target_url)
-        self.database.write(prepared.save)
+        self.database.batch(prepared.insert(), durable=True)
         self.deliver_to(prepared.target_url)
 
     def get(self, letter_id: str) -> Letter:
@@ -53,9 +53,9 @@ class Store:
             return letter
         raise NoSuchLetter(f"there is no letter {letter_id!r} in {self.database.name}")
 
-    def hold(self, lease: float) -> Hold:
-        """A hold for one run that resumes or checkpoints. It lapses `lease` seconds after the process dies."""
-        return Hold(self.database, lease, self._threads()[0], self.deliver_to)
+    def lease(self, seconds: float) -> Lease:
+        """A lease for one run. It lapses `seconds` after the process dies."""
+        return Lease(self.database, seconds, self._threads()[0], self.deliver_to)
 
     def deliver_to(self, target_url: str | None) -> None:
         """Start sending, in the background, whatever the store owes this target."""
@@ -72,9 +72,9 @@ class Store:
             last_round(self._threads()[1].values())
             self._database.close()
 
-    def _threads(self) -> tuple[Heart, dict[str, Courier]]:
+    def _threads(self) -> tuple[Renewer, dict[str, Courier]]:
         """By process, since threads do not survive a fork."""
-        return self._workers.get(os.getpid()) or self._workers.setdefault(os.getpid(), (Heart(self.database), {}))
+        return self._workers.get(os.getpid()) or self._workers.setdefault(os.getpid(), (Renewer(), {}))
 
     def _default_url(self) -> str:
         from platformdirs import user_state_dir

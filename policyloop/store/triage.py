@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from policyloop.store.database import Row, Transaction
+from policyloop.store.database import Row, Transaction, escape, unescape
 from policyloop.store.errors import NoSuchLetter
 from policyloop.store.letter import Letter
-from policyloop.store.rows import STATE, context_line, context_of, erase, escape, unescape
+from policyloop.store.rows import STATE, context_line, context_of, erase
 from policyloop.store.store import Store
 
 STATES = ("open", "paused", "running", "resumed", "resolved")
@@ -157,7 +157,7 @@ def purge(store: Store, chosen: Filter) -> int:
         lock += f" WHERE id = ? AND {where} RETURNING id, holder"
         locked = [found for (letter_id,) in rows for found in sql(lock, letter_id, *values)]
         for letter_id, holder in locked:
-            erase(sql, letter_id, keep_id=bool(holder))
+            sql.each(erase(letter_id, keep_id=bool(holder)))
         return len(locked)
 
     rows = store.database.read(f"SELECT id FROM policyloop_letters WHERE {where}", *values)

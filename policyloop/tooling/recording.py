@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from policyloop import dlq
 from policyloop.checks.content import Content, Json, text_of
 from policyloop.checks.fault import Fault
-from policyloop.core.call import Signature
+from policyloop.core.setup import Signature
 from policyloop.core.usage import Charge
 from policyloop.policy.variables import ErrorFacts, PastCall
 

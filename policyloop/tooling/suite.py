@@ -10,7 +10,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from policyloop.checks.content import Json
-from policyloop.core.call import Signature
+from policyloop.core.setup import Signature
 from policyloop.policy import Finding, Policy, PolicyError
 from policyloop.policy.findings import in_order
 from policyloop.policy.layers import BUILTINS, Layers

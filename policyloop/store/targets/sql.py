@@ -1,7 +1,7 @@
 """SQLite and PostgreSQL. The target gets a store's tables, so every `dlq` command works on it."""
 
 from policyloop.store.database import Database, Transaction
-from policyloop.store.letter import PROCESS_DIED, Letter
+from policyloop.store.letter import Letter
 from policyloop.store.rows import Prepared
 
 
@@ -13,10 +13,9 @@ class Target:
         prepared = Prepared(letter, is_copy=stored)
 
         def save(sql: Transaction) -> None:
-            # A run that was taken for dead can go on, and its later state replaces the checkpoint sent before.
-            stale = "DELETE FROM policyloop_letters WHERE id = ? AND rule = ? AND holder = '' AND created_at < ?"
-            sql(stale, prepared.id, PROCESS_DIED, letter["created_at"])
-            prepared.save(sql)
+            # A later state of a letter replaces the one sent before, unless that has been dealt with here.
+            stale = "SELECT 1 FROM policyloop_letters WHERE id = ? AND holder = '' AND created_at < ?"
+            sql.each(prepared.replace() if sql(stale, prepared.id, letter["created_at"]) else prepared.insert())
 
         self._database.write(save)
 

@@ -1,0 +1,251 @@
+"""Decides whether a call may run: the budget, the rules, earlier writes, a person's word."""
+
+from copy import copy
+from typing import NamedTuple
+
+from policyloop.checks.content import capped, of_type, text_of
+from policyloop.checks.fingerprint import digest
+from policyloop.core import budget, reading, writes
+from policyloop.core.apply import apply, apply_change
+from policyloop.core.call import Call
+from policyloop.core.changes import Admit, Ask, Note, Refuse, Remember, Settle, Succeed, Withdraw
+from policyloop.core.decision import Action
+from policyloop.core.events import BreakerOpen, CallDue, TurnOpened, TwinFound
+from policyloop.core.memory import Claim, Past
+from policyloop.core.rules import STOPS, Evaluation, Match
+from policyloop.core.setup import Bindings
+from policyloop.policy import ToolPolicy
+from policyloop.policy.variables import ErrorFacts
+
+_MAX_EARLIER_CHARS = 2000
+_TOO_LATE_TO_ASK = "It needs a person's approval. Ask for it in a turn of its own."
+
+
+class Verdict(NamedTuple):
+    """Why a call does not simply run."""
+
+    action: Action
+    rule: str
+    message: str
+    remedy: str = ""  # the line of policy that would allow the call. The model is not told of it
+    hint: str = ""
+    earlier: Past | None = None
+    match: Match | None = None
+
+    @property
+    def reason(self) -> str:
+        return f"{self.message} {self.remedy}".strip()
+
+
+def on_turn_opened(ev: Evaluation, event: TurnOpened) -> None:
+    assert ev.state.reply
+    may_ask = False
+    for use in of_type("tool_use", ev.state.reply.content):
+        known = ev.state.calls.get(use["id"])
+        if known is None or not known.is_settled:
+            reading.read(ev, use["id"], use["name"], use.get("input"), event.invalid.get(use["id"], ()))
+            may_ask = may_ask or ev.setup.policy_of(use["name"]).may_ask
+    if may_ask and ev.run.scope == "loop":
+        _ask_first(ev, event)
+
+
+def _ask_first(ev: Evaluation, event: TurnOpened) -> None:
+    """Pause before any call of the turn runs, if one needs a person. A trial assumes that each call succeeds."""
+    trial = ev.state.fork()
+    apply(trial, event, ev.changes)
+    questions: list[tuple[Call, Verdict]] = []
+    for call in trial.calls.values():
+        if call.is_settled:
+            continue
+        on_trial = Evaluation(ev.setup, trial, ev.at)
+        runs = False
+        if call.status == "new":
+            verdict = _verdict(on_trial, _when_due(on_trial, call), ev.setup.policy_of(call.tool))
+            if verdict and verdict.action in STOPS:
+                break
+            if verdict and verdict.action == "ask":
+                questions.append((call, verdict))
+            runs = verdict is None or verdict.action in ("ask", "warn")
+        if runs:
+            apply_change(trial, Admit(call.id))
+            apply_change(trial, Succeed(call.id, ""))
+        apply_change(trial, Settle(call.id))
+    if all(_is_approved(call) for call, _ in questions):
+        return
+    for call, verdict in questions:
+        ev.add(Ask(call.id, verdict.rule, verdict.reason))
+        ev.decide("ask", verdict.rule, verdict.reason, call)
+
+
+def on_call_due(ev: Evaluation, event: CallDue) -> None:
+    call = _when_due(ev, ev.state.calls[event.call_id])
+    if ev.run.scope == "calls":
+        if ev.state.stop_for(call, ev.at):
+            ev.add(Refuse(call.id, "skipped", ErrorFacts(message="The call was not run.")))
+            return
+        for limit in ev.run.limits:  # calls that overlap can pass it before any of their turns ends
+            if limit.name == "max_turns" and call.turn > limit.amount:
+                budget.exhaust(ev, budget.Exhausted(limit.rule, limit.reason), call)
+                return
+    if call.status != "new":
+        return
+    if ev.ending:
+        skip(ev, call, ev.ending.rule, "the run has ended")
+        return
+    if ev.run.turn_has_unknown and call.effect != "read":
+        skip(ev, call, "engine.unknown_write", "the outcome of an earlier write in this turn is unknown")
+        return
+
+    policy = ev.setup.policy_of(call.tool)
+    verdict = _verdict(ev, call, policy)
+    if verdict is None or verdict.action == "warn" or (verdict.action == "ask" and _is_approved(call)):
+        _admit(ev, call, policy, verdict)
+    elif verdict.action != "ask":
+        _refuse(ev, call, verdict)
+    elif ev.run.scope == "loop":  # the question came up only once the turn had begun
+        _refuse(ev, call, Verdict("feedback", verdict.rule, _TOO_LATE_TO_ASK))
+    else:
+        ev.add(Ask(call.id, verdict.rule, verdict.reason))
+        if ev.run.scope == "calls":  # a framework's questions are recorded if it does pause
+            ev.decide("ask", verdict.rule, verdict.reason, call, may_end=False)
+
+
+def skip(ev: Evaluation, call: Call, rule: str, why: str) -> None:
+    reason = f"The call was not run, because {why}."
+    ev.decide("skip", rule, reason, call)
+    ev.add(Refuse(call.id, "skipped", ErrorFacts(message=reason)))
+
+
+def _when_due(ev: Evaluation, call: Call) -> Call:
+    failures = ev.run.counts.prior_failures.get(call.fingerprint, 0)
+    if failures != call.prior_failures:
+        call = copy(call)
+        call.prior_failures = failures
+    return call
+
+
+def _is_approved(call: Call) -> bool:
+    """An approval holds for the call that the person was shown, and for no other input."""
+    return call.answer is not None and call.answer.approved and call.answer.digest == call.digest
+
+
+def _seen_by(ev: Evaluation, call: Call) -> Bindings:
+    """A call's rules see the calls that are under way beside it, as calls that have not succeeded yet."""
+    bindings = ev.about_call(call)
+    if ev.policy.reads_history:
+        others = [each for each in ev.state.calls.values() if each.is_due and not each.is_settled]
+        beside = [each.past_so_far(ev.at) for each in others if each.id != call.id]
+        if beside:
+            bindings["run"].history = [*ev.state.memory.history, *beside]
+    return bindings
+
+
+def _verdict(ev: Evaluation, call: Call, policy: ToolPolicy) -> Verdict | None:
+    """The weightiest reason not to run a call. A question comes last, so nobody approves what is then refused."""
+    if call.answer and not call.answer.approved:
+        return Verdict("feedback", "engine.denied", "A person declined it.", hint="call-declined")
+    exhausted = budget.blocks_call(ev)
+    if exhausted:
+        return Verdict(ev.policy.budget.on_exhausted, exhausted.rule, exhausted.reason)
+
+    ruled = _ruled(ev, call, policy)
+    if ruled and ruled.action != "ask":
+        return ruled
+    if policy.max_calls is not None and ev.run.calls_by_tool.get(call.tool, 0) >= policy.max_calls:
+        message = f"A run may call this tool {policy.max_calls} times at most."
+        return Verdict("feedback", "tools.max_calls", message, f"To allow it, raise tools.{call.tool}.max_calls")
+
+    objected = _objected(ev, call, policy)
+    verdict = objected if objected and (objected.action != "warn" or ruled is None) else ruled
+    if verdict and verdict.action == "ask" and not ev.run.counts.declined.isdisjoint(call.keys):
+        return Verdict("feedback", "engine.denied", "A person has declined it already.", hint="call-declined")
+    return verdict
+
+
+def _ruled(ev: Evaluation, call: Call, policy: ToolPolicy) -> Verdict | None:
+    match = ev.first_match(policy.call_rules, _seen_by(ev, call)) if policy.call_rules else None
+    if match is None:
+        return None
+    rule = match.rule
+    if match.failure:
+        return Verdict("feedback", rule.id, "", match=match)
+    if rule.action == "ask":
+        return Verdict("ask", rule.id, rule.reason or f"The rule {rule.id} asks for approval.", match=match)
+    return Verdict(rule.action, rule.id, rule.reason, match=match)
+
+
+def _objected(ev: Evaluation, call: Call, policy: ToolPolicy) -> Verdict | None:
+    objection = writes.objection(ev, call, policy)
+    if objection is None:
+        return None
+    if objection.action == "refuse":
+        return Verdict(
+            "feedback", objection.rule, objection.message, objection.remedy, objection.hint, objection.earlier
+        )
+    return Verdict("ask" if objection.action == "ask" else "warn", objection.rule, objection.message)
+
+
+def _refuse(ev: Evaluation, call: Call, verdict: Verdict) -> None:
+    if verdict.rule.startswith("budget.") or verdict.rule == "engine.cancelled":
+        budget.exhaust(ev, budget.Exhausted(verdict.rule, verdict.message), call)
+        return
+    message = f"The call was not run. {verdict.message or 'The policy does not allow it.'}"
+    error = ErrorFacts("denied", message=message)
+    ev.add(Refuse(call.id, "refused", error))
+    if verdict.earlier and verdict.earlier.content:  # in a note, since an error's text is logged
+        result = capped(text_of(verdict.earlier.content), _MAX_EARLIER_CHARS)
+        ev.add(Note(call.id, f"The earlier result was: {result}"))
+    if verdict.match:
+        ev.follow(verdict.match, _seen_by(ev, call), call, error)
+    else:
+        ev.decide(verdict.action, verdict.rule, verdict.reason, call, error)
+    if verdict.hint:
+        ev.hint(verdict.hint, call, error)
+
+
+def _admit(ev: Evaluation, call: Call, policy: ToolPolicy, verdict: Verdict | None) -> None:
+    key = ""
+    if policy.idempotency_key:
+        value = ev.value("idempotency_key", policy.idempotency_key, ev.about_call(call), call, "")
+        key = value if isinstance(value, str) else digest(value)[:32]
+        if not key:
+            _refuse(ev, call, Verdict("feedback", "tools.idempotency_key", "It has no idempotency key."))
+            return
+    elif ev.setup.signature(call.tool).wants_key:
+        key = writes.idempotency_key_for(ev, call, policy)
+
+    breaker_key = ""
+    if policy.breaker:
+        program = policy.breaker.key
+        value = ev.value("breaker.key", program, ev.about_call(call), call, None) if program else None
+        breaker_key = digest(call.tool, value)[:24]
+    if verdict and verdict.action == "warn":
+        ev.decide("warn", verdict.rule, verdict.reason, call)
+        ev.add(Note(call.id, verdict.message))
+    ev.add(Admit(call.id, key, breaker_key, writes.claim_for(ev, call, policy)))
+
+
+def on_breaker_open(ev: Evaluation, event: BreakerOpen) -> None:
+    message = "The call was not run, because this tool keeps failing."
+    error = ErrorFacts("unavailable", message=message, breaker_open=True, retry_after_seconds=event.seconds)
+    ev.add(Withdraw(event.call_id))
+    ev.add(Refuse(event.call_id, "failed", error))
+
+
+def on_twin_found(ev: Evaluation, event: TwinFound) -> None:
+    """A twin that has ended joins the memory, and the call is then judged again like any repeat."""
+    call = ev.state.calls[event.call_id]
+    ev.add(Withdraw(call.id))
+    if call.claim is None:
+        return
+    if event.status == "running":
+        message = "Another run of this chat is making the same call, which may already have taken effect."
+        _refuse(ev, call, Verdict("feedback", "engine.twin_write", message, hint="outcome-unknown"))
+        return
+    twin = call.past("", event.made_at)
+    twin.ok = event.status == "done"
+    twin.outcome_unknown = twin.is_outage = not twin.ok
+    twin.is_twin = True
+    twin.idempotency_key = ""
+    twin.claim = Claim(call.claim.key, event.count - 1)
+    ev.add(Remember(twin))

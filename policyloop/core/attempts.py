@@ -1,0 +1,176 @@
+"""Decides what comes of an attempt: whether it may begin, whether it is made again, and what the model is told."""
+
+import re
+import zlib
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from policyloop.cel import CelError
+from policyloop.checks.content import Content, capped_content, of_type, text_of
+from policyloop.checks.fault import Fault
+from policyloop.checks.fingerprint import digest, value_at
+from policyloop.checks.violation import as_text
+from policyloop.core import budget
+from policyloop.core.call import MAY_HAVE_LANDED, Call
+from policyloop.core.changes import Admit, Begin, Close, Drop, Fail, Refuse, Settle, Succeed, Withdraw
+from policyloop.core.events import AttemptDue, CallDeferred, CallDropped, CallEnded, HostAnswered, Raised, Returned
+from policyloop.core.rules import Evaluation
+from policyloop.core.setup import Setup
+from policyloop.policy import ToolPolicy
+from policyloop.policy.variables import ErrorFacts, ResultFacts
+
+
+def cleaned(setup: Setup, text: str, limit: int) -> str:
+    # A history that comes with no state is read by this line, so an error that quotes it must not start a line with it.
+    return setup.clean(text, limit).replace(f"\n{MAY_HAVE_LANDED}", f" {MAY_HAVE_LANDED}")
+
+
+def error_facts(setup: Setup, fault: Fault, limit: int) -> ErrorFacts:
+    """A fault as an event may hold it. Nothing that has not been scrubbed enters a journal."""
+    return ErrorFacts(
+        fault.kind,
+        fault.type,
+        fault.status,
+        setup.clean(fault.code, limit),
+        cleaned(setup, fault.message.strip(), limit) or fault.type or "The call failed.",
+        setup.clean(fault.field, limit),
+        setup.clean(fault.value, limit),
+        fault.transient,
+        retry_after_seconds=fault.retry_after,
+    )
+
+
+def on_attempt_due(ev: Evaluation, event: AttemptDue) -> None:
+    """The budget may have run out while the call waited."""
+    call = ev.state.calls[event.call_id]
+    exhausted = budget.blocks_attempt(ev)
+    if exhausted is None:
+        ev.add(Begin(call.id))
+    elif call.error:
+        ev.add(Fail(call.id, call.error, call.advice))
+    else:
+        ev.add(Withdraw(call.id))
+        budget.exhaust(ev, exhausted, call)
+
+
+def on_returned(ev: Evaluation, event: Returned) -> None:
+    call, content = ev.state.calls[event.call_id], event.content or ""
+    policy = ev.setup.policy_of(call.tool)
+    bindings = ev.about_call(call, result=_result(content)) if policy.failed_when or policy.fingerprint.result else {}
+    if policy.failed_when and ev.value("failed_when", policy.failed_when, bindings, call, False):
+        fault = Fault(message=text_of(content))
+        _fail(ev, call, policy, error_facts(ev.setup, fault, policy.max_result_chars), "")
+        return
+
+    kept = capped_content(content, policy.max_result_chars)
+    novelty = ""
+    if policy.fingerprint.result:
+        novelty = digest(ev.value("fingerprint.result", policy.fingerprint.result, bindings, call, kept))[:16]
+    elif call.effect == "read" or call.is_likely_read or _host_is_told_it_reads(ev, call):
+        novelty = f"{zlib.crc32(kept.encode()):x}" if isinstance(kept, str) else digest(kept)[:16]
+    ev.add(Succeed(call.id, kept, novelty))
+
+
+def _host_is_told_it_reads(ev: Evaluation, call: Call) -> bool:
+    return ev.run.scope == "calls" and ev.setup.signature(call.tool).claimed_effect == "read"
+
+
+def _result(content: Content) -> ResultFacts:
+    texts = [block["text"] for block in of_type("text", content)]
+    return ResultFacts(text_of(content), texts[-1] if len(texts) > 1 else "")
+
+
+def on_raised(ev: Evaluation, event: Raised) -> None:
+    call = ev.state.calls[event.call_id]
+    is_outage = event.error.kind in ("timeout", "unavailable")
+    is_unknown = event.may_have_landed and call.effect == "write" and (is_outage or not call.is_likely_read)
+    error = replace(event.error, outcome_unknown=is_unknown)
+    if error.field and not error.value:
+        value = value_at(call.input, re.findall(r"[^.\[\]]+", error.field))
+        if value is not None:
+            error.value = ev.setup.scrub(as_text(value))
+    if error.kind == "unknown_tool":  # only the host knew, so the call never ran
+        ev.add(Withdraw(call.id))
+    _fail(ev, call, ev.setup.policy_of(call.tool), error, event.advice)
+
+
+def _fail(ev: Evaluation, call: Call, policy: ToolPolicy, error: ErrorFacts, advice: str) -> None:
+    backoff = None
+    if policy.retry and not error.outcome_unknown:
+        backoff = ev.backoff(policy.retry, ev.about_call(call, error=error), f"{ev.run.id}/{call.id}", call)
+    if backoff is None or backoff.wait >= budget.time_left(ev):
+        ev.add(Fail(call.id, error, advice))
+        return
+    ev.add(Fail(call.id, error, advice, backoff.wait))
+    reason = f"The attempt failed ({error.kind}), and is made again."
+    ev.decide("retry", f"retry.{backoff.retry.name}", reason, call, error, wait=backoff.wait)
+
+
+def on_call_ended(ev: Evaluation, event: CallEnded) -> None:
+    call = ev.state.calls[event.call_id]
+    if call.error and call.status in ("invalid", "failed"):
+        _feed_back(ev, call, call.error)
+    # Where the messages are not kept, a read's result is not either.
+    ev.add(Settle(call.id, keeps_content=ev.run.scope != "calls"))
+
+
+def _feed_back(ev: Evaluation, call: Call, error: ErrorFacts) -> None:
+    policy = ev.setup.policy_of(call.tool)
+    if call.other_errors:
+        error = _error_in_question(ev, call, policy, error)
+        ev.add(Refuse(call.id, "invalid", error))
+    bindings = ev.about_call(call, error=error)
+    if error.outcome_unknown and policy.on_unknown != "warn":
+        ev.hint("outcome-unknown", call, error)
+    match = ev.first_match(policy.error_rules, bindings, call)
+    if match:
+        ev.follow(match, bindings, call, error)
+    elif error.outcome_unknown:
+        ev.decide("feedback", "engine.unknown_write", "The write may have taken effect.", call, error)
+    elif error.breaker_open:
+        ev.decide("feedback", "tools.breaker", "The tool's breaker is open.", call, error)
+    else:
+        ev.decide("feedback", "engine.feedback", f"The model is told of the error: {error.kind}.", call, error)
+
+
+def _error_in_question(ev: Evaluation, call: Call, policy: ToolPolicy, first: ErrorFacts) -> ErrorFacts:
+    """The violation that the first rule is about, so that the order of the input's keys does not count."""
+    errors = [first, *(replace(other, message=first.message) for other in call.other_errors)]
+    for rule in policy.error_rules:
+        for error in errors:
+            with suppress(CelError):
+                if rule.when is None or rule.when.evaluate(ev.about_call(call, error=error)):
+                    return error
+    return first
+
+
+def on_call_deferred(ev: Evaluation, event: CallDeferred) -> None:
+    ev.add(Withdraw(event.call_id))
+
+
+def on_call_dropped(ev: Evaluation, event: CallDropped) -> None:
+    call = ev.state.calls[event.call_id]
+    if event.rule:
+        ev.decide("skip", event.rule, event.reason, call)
+    if call.attempt:
+        ev.add(Settle(call.id, keeps_content=False))
+        ev.add(Close(call.id))
+    else:
+        ev.add(Withdraw(call.id))
+        ev.add(Drop(call.id))
+
+
+def on_host_answered(ev: Evaluation, event: HostAnswered) -> None:
+    told = event.call
+    if told.status != "not_run":
+        ev.add(Admit(told.id))
+    if told.status == "ok":
+        ev.add(Succeed(told.id, told.content))
+    else:
+        is_unknown = told.status == "unknown" and ev.state.calls[told.id].effect == "write"
+        message = text_of(told.content) or "The call failed."
+        error = ErrorFacts("timeout" if is_unknown and told.is_outage else "failed", message=message)
+        error.outcome_unknown = is_unknown
+        ev.add(Refuse(told.id, "skipped", error))  # the host's words stand as they are, and no rule is tried
+    ev.add(Settle(told.id))

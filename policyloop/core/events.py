@@ -1,0 +1,265 @@
+"""What can happen to a chat. An event is a fact from outside the core; `at` is its time, in seconds since 1970."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from policyloop.checks.content import Content, Json
+from policyloop.core.limit import Limit
+from policyloop.core.memory import Past
+from policyloop.core.usage import Charge
+from policyloop.policy.variables import Effect, ErrorFacts, Repeats
+
+# Who owns the loop:
+#   "loop"       we do. A question pauses the whole turn before any of its calls runs.
+#   "framework"  a host does. It brings each call on its own, and it keeps the pauses.
+#   "calls"      a host does, and shows us nothing but calls. Each is a turn, and they may overlap.
+Scope = Literal["loop", "framework", "calls"]
+
+
+class _Event(Struct, frozen=True, tag=True, omit_defaults=True):
+    at: float
+
+
+class Configured(_Event, frozen=True):
+    """What is sent with each request from now on, and the effects that the tools' code declares."""
+
+    request: Json
+    system: Any
+    tools: list[Json]
+    effects: dict[str, Effect]
+
+
+class RunStarted(_Event, frozen=True):
+    """A user's message begins a run. `messages` follow the history, or take its place if `is_whole`."""
+
+    run_id: str
+    letter_id: str
+    context: Json
+    scope: Scope = "loop"
+    messages: list[Json] = []
+    is_whole: bool = False
+    key: str = ""
+    depth: int = 0
+    claims_writes: bool = False  # another branch of this chat may exist
+
+
+class RunResumed(_Event, frozen=True):
+    """A run that was paused or stopped is taken up again. `grant` adds to its budget."""
+
+    letter_id: str
+    context: Json
+    grant: dict[str, float] = {}
+
+
+class RunReady(_Event, frozen=True):
+    """The run has been started or resumed, and all that it inherits has been told."""
+
+    has_grant: bool = False
+
+
+class Inherited(_Event, frozen=True):
+    """What the runs above a sub-agent have left for it."""
+
+    limits: list[Limit]
+    counts_dollars: bool = False
+    is_abandoned: bool = False
+
+
+class Learnt(_Event, frozen=True):
+    """Calls that a parent or a sub-agent has made. They are `earlier` if a user's message has come since."""
+
+    calls: list[Past]
+    are_earlier: bool = False
+
+
+class Told(Struct, frozen=True, omit_defaults=True):
+    """How a call ended, as a host or a history tells it."""
+
+    id: str
+    tool: str
+    input: Any
+    status: Literal["ok", "failed", "unknown", "not_run"]
+    content: Content = ""
+    is_outage: bool = True  # for an unknown outcome
+
+
+class Recalled(_Event, frozen=True):
+    """Calls found in a history that came with no state. Those that are not `earlier` belong to this run."""
+
+    calls: list[Told]
+    are_earlier: bool = False
+
+
+class Spent(_Event, frozen=True):
+    """What a request cost, or what a sub-agent spent. `context_tokens` is given for the run's own reply."""
+
+    charges: list[Charge] = []
+    context_tokens: int | None = None
+    dollars: float | None = None  # if a sub-agent has priced its charges
+    own_turns: int = 0  # from before a framework's pause
+    sub_turns: int = 0
+    sub_calls: int = 0
+
+
+class Replied(_Event, frozen=True):
+    """The model replied. One that broke off has no stop reason."""
+
+    stop_reason: str | None
+    content: list[Json] | None = None  # None only where a letter has it among its messages
+    container: str = ""
+    is_mendable: bool = False  # the request was ours, so we could send another
+    # These two are filled in for the trace.
+    mend: Json | None = None
+    message: int | None = None  # its index among the messages, if it is to join them
+
+
+class RequestFailed(_Event, frozen=True):
+    error: ErrorFacts
+    is_mendable: bool = False
+    mend: Json | None = None
+
+
+class TurnOpened(_Event, frozen=True):
+    """The reply's calls are to be read. `invalid` has verdicts of the tools' own checks, for a replay without them."""
+
+    invalid: dict[str, list[ErrorFacts]] = {}
+
+
+class CallAdded(_Event, frozen=True):
+    """A host brings a call that is in no reply, or whose input it has edited."""
+
+    call_id: str
+    tool: str
+    input: Any
+    is_listed: bool = True
+    invalid: dict[str, list[ErrorFacts]] = {}
+
+
+class Answered(_Event, frozen=True):
+    """A person has approved or declined the call that has this digest."""
+
+    call_id: str
+    approved: bool
+    digest: str
+
+
+class CallDue(_Event, frozen=True):
+    """The calls before this one are out of its way."""
+
+    call_id: str
+
+
+class BreakerOpen(_Event, frozen=True):
+    call_id: str
+    seconds: float  # until a probe may go
+
+
+class AttemptDue(_Event, frozen=True):
+    call_id: str
+
+
+class TwinFound(_Event, frozen=True):
+    """The store refused a write's claim: another branch of the chat has made `count` writes with its key."""
+
+    call_id: str
+    status: Literal["running", "done", "unknown"]
+    count: int
+    made_at: float
+
+
+class Returned(_Event, frozen=True):
+    call_id: str
+    content: Content | None = None  # None only where a letter has it among its messages
+
+
+class Raised(_Event, frozen=True):
+    call_id: str
+    error: ErrorFacts
+    may_have_landed: bool = False
+    advice: str = ""
+
+
+class CallEnded(_Event, frozen=True):
+    """The call will make no further attempt, and the calls before it have ended."""
+
+    call_id: str
+
+
+class CallDeferred(_Event, frozen=True):
+    """The call did not run after all. Its host may bring it again."""
+
+    call_id: str
+
+
+class CallDropped(_Event, frozen=True):
+    """The host has taken a call back. One that had begun, and was not deferred, counts as interrupted."""
+
+    call_id: str
+    rule: str = ""
+    reason: str = ""
+
+
+class HostAnswered(_Event, frozen=True):
+    """The host answered a call of the turn without asking us."""
+
+    call: Told
+
+
+class HostSaid(_Event, frozen=True):
+    """The host added a message of its own in mid-run."""
+
+    content: list[Json]
+
+
+class TurnEnded(_Event, frozen=True):
+    """Every call of the turn has ended. Where each call is a turn, `call_id` says which."""
+
+    call_id: str = ""
+    repeats: Repeats | None = None  # a policy's test may suppose them
+
+
+class HostEnded(_Event, frozen=True):
+    """A framework has ended the run, or paused it."""
+
+    is_paused: bool = False
+
+
+class Interrupted(_Event, frozen=True):
+    """Something other than the policy has ended the run: a cancellation, a dead process, a store that failed."""
+
+    rule: str
+    reason: str
+    call_id: str = ""  # a write that was about to begin. The turn then ends in good order
+    error: ErrorFacts | None = None  # the exception, which may be a mistake of set-up
+
+
+Event = (
+    Configured
+    | RunStarted
+    | RunResumed
+    | RunReady
+    | Inherited
+    | Learnt
+    | Recalled
+    | Spent
+    | Replied
+    | RequestFailed
+    | TurnOpened
+    | CallAdded
+    | Answered
+    | CallDue
+    | BreakerOpen
+    | AttemptDue
+    | TwinFound
+    | Returned
+    | Raised
+    | CallEnded
+    | CallDeferred
+    | CallDropped
+    | HostAnswered
+    | HostSaid
+    | TurnEnded
+    | HostEnded
+    | Interrupted
+)

@@ -1,0 +1,162 @@
+"""Decides what comes of a request to the model: a reply to take, a failure to retry, or the end of the run."""
+
+from policyloop.checks.content import Json, blocks_of, of_type, text_of
+from policyloop.checks.markup import tools_written
+from policyloop.core import budget, mending, transcript
+from policyloop.core.changes import Abort, Close, Conclude, Correct, Instruct, Mend, Take
+from policyloop.core.decision import Action
+from policyloop.core.events import Replied, RequestFailed
+from policyloop.core.rules import Evaluation
+from policyloop.core.state import Run, State
+from policyloop.policy.variables import CallFacts, ErrorFacts, ToolFacts
+
+_FINAL = ("end_turn", "stop_sequence")
+_GOES_ON = ("pause_turn", "compaction")
+_ENDS: dict[str, tuple[Action, str]] = {
+    "end_turn": ("complete", "The model finished."),
+    "stop_sequence": ("complete", "The model reached a stop sequence."),
+    "max_tokens": ("truncate", "The reply was cut off at max_tokens."),
+    "model_context_window_exceeded": ("truncate", "The conversation has filled the model's context window."),
+    "refusal": ("trip", "The model declined to go on."),
+}
+_SETUP_STATUSES = (400, 401, 403, 404)
+
+
+def on_replied(ev: Evaluation, event: Replied) -> None:
+    reason, written = event.stop_reason, event.content or []
+    has_calls = bool(of_type("tool_use", transcript.served(written)))
+    if reason is None or reason == "schema_enforcement_failed" or (reason == "tool_use" and not has_calls):
+        message = f"The reply is unusable, with stop reason {reason}." if reason else "The reply broke off."
+        _retry_or_end(ev, ErrorFacts("unavailable", code=reason or "", message=message, transient=True))
+        return
+    is_window_full = mending.is_worth_asking_again({"stop_reason": reason, "content": written})
+    if is_window_full and _mend(ev, event, 400, mending.WINDOW_FULL):
+        return
+
+    is_cut = reason not in ("tool_use", *_GOES_ON, *_FINAL)
+    content = transcript.acceptable(written, ev.state.call_ids, cut_off=is_cut)
+    text = text_of(written, "")
+    if ev.run.wants_summary:
+        _take_summary(ev, content, reason, "" if has_calls else text)
+        return
+    ev.turn += 1
+    ev.add(Take(content, reason))
+    if has_calls and reason in ("tool_use", "max_tokens", *_FINAL):
+        return  # the turn stays open for its calls
+    ev.add(Close(unanswered=f"The call was not run, because the reply stopped with {reason}." if has_calls else ""))
+    if reason in _FINAL:
+        _finish(ev, reason, text)
+    elif reason not in _GOES_ON:
+        _end(ev, reason, text)
+
+
+def _take_summary(ev: Evaluation, content: list[Json], reason: str, text: str) -> None:
+    if text.strip() and reason in (*_FINAL, "max_tokens"):
+        ev.add(Take(content, reason, is_summary=True))
+        ev.add(Close())
+        ev.add(Conclude(text))
+    else:
+        ev.decide("skip", "model.summary_failed", "The model wrote no summary, so one is made here.")
+        ev.add(Conclude(None))
+
+
+def _finish(ev: Evaluation, reason: str, text: str) -> None:
+    """The model has given its last word, which must be an answer."""
+    tools = ev.setup.tools or ()
+    if any(name in tools for name in tools_written(text)):
+        why = "The model wrote a tool call as text, so it was not run."
+        if not _correct(ev, "model.call_as_text", why, "call-as-text"):
+            ev.decide("trip", "model.call_as_text", why)
+        return
+    if not text.strip() and reason == "end_turn" and ev.turn > 1:
+        why = "The model's last reply was empty."
+        if not ev.run.corrections and _correct(ev, "model.empty_reply", why, "empty-reply"):
+            return
+        text = last_words(ev.state)  # it may have answered beside its last call
+        if not text:
+            ev.decide("summarize", "model.empty_reply", why)
+            return
+    _end(ev, reason, text)
+
+
+def _correct(ev: Evaluation, rule: str, reason: str, hint_name: str) -> bool:
+    """Send a final reply back to the model, if that is in our hands. Returns whether it is sent back."""
+    if ev.run.scope != "loop" or ev.run.corrections >= ev.policy.model.max_corrections:
+        return False
+    if budget.blocks_turn(ev, 0):
+        return False
+    hint = ev.render(ev.policy.hints[hint_name], ev.about_run()) or "Go on."
+    ev.decide("feedback", rule, reason, hint=hint)
+    ev.add(Correct())
+    ev.add(Instruct(hint))
+    return True
+
+
+def _end(ev: Evaluation, reason: str, text: str) -> None:
+    action, sentence = _ENDS.get(reason, ("trip", f"The model stopped for a reason that is not known: {reason}."))
+    ev.decide(action, f"model.{reason}", sentence)
+    ev.add(Conclude(text))
+
+
+def last_words(state: State) -> str:
+    """The latest text that the model wrote in this run."""
+    for message in reversed(state.messages[state.run.first_message :]):
+        text = text_of(blocks_of(message["content"]), "") if message["role"] == "assistant" else ""
+        if text.strip():
+            return text
+    return ""
+
+
+def on_request_failed(ev: Evaluation, event: RequestFailed) -> None:
+    if _mend(ev, event, event.error.status, event.error.message):
+        return
+    if is_mistake(ev.run, event.error):
+        ev.add(Abort())
+    else:
+        _retry_or_end(ev, event.error)
+
+
+def is_mistake(run: Run, error: ErrorFacts) -> bool:
+    """Whether this is a mistake of set-up, such as a wrong key. It is raised, and leaves no letter."""
+    if run.has_acted or error.transient:
+        return False
+    if error.status:
+        return error.status in _SETUP_STATUSES
+    return error.kind not in ("timeout", "unavailable")
+
+
+def _mend(ev: Evaluation, event: Replied | RequestFailed, status: int, text: str) -> bool:
+    """Mend a request that the API has refused. Returns whether it is worth making again."""
+    if ev.run.mends_in_a_row >= ev.policy.model.max_mends or budget.blocks_attempt(ev):
+        return False
+    mend, state = event.mend, ev.state
+    if event.is_mendable:
+        request = {**state.request, "system": state.system, "tools": state.tools, "messages": state.messages}
+        if ev.policy.model.cache and not state.has_cache_marks:
+            request.setdefault("cache_control", {"type": "ephemeral"})
+        mend = mending.next_mend(status, text, request, state.mends)
+    if mend is None:
+        return False
+    ev.add(Mend(mend))
+    attempt = ev.run.mends_in_a_row + 1
+    ev.decide("retry", "model.mend", mending.reason(mend), None, ErrorFacts(message=text), attempt=attempt)
+    return True
+
+
+def _retry_or_end(ev: Evaluation, error: ErrorFacts) -> None:
+    attempt = ev.run.failed_requests + 1
+    exhausted = budget.blocks_attempt(ev)
+    bindings = {**ev.about_run(), "tool": ToolFacts("", "read"), "call": CallFacts(attempt=attempt), "error": error}
+    backoff = None if exhausted else ev.backoff(ev.policy.model.retry, bindings, ev.run.id)
+    if backoff and backoff.wait < budget.time_left(ev):
+        reason = f"The attempt failed ({error.kind}), and is made again."
+        ev.decide("retry", f"retry.{backoff.retry.name}", reason, None, error, attempt=attempt, wait=backoff.wait)
+        return
+    reason = f"The model request failed: {error.message}"
+    if ev.ending:
+        ev.decide("skip", "model.summary_failed", reason, None, error, attempt=attempt)
+        ev.add(Conclude(None))
+    elif exhausted:
+        budget.exhaust(ev, exhausted)
+    else:
+        ev.decide("trip", "model.request_failed", reason, None, error, attempt=attempt)

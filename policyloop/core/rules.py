@@ -1,0 +1,209 @@
+"""Tries a policy's rules on one event, and collects the changes that come of it."""
+
+import zlib
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from policyloop.cel import CelError, Program
+from policyloop.checks.content import capped, sendable
+from policyloop.core.call import Call
+from policyloop.core.changes import Change, Decided, Hold, Note
+from policyloop.core.decision import ENDINGS, Action, Decision
+from policyloop.core.setup import Bindings, Setup
+from policyloop.core.state import State
+from policyloop.policy import RetryClass, Rule, Template
+from policyloop.policy.variables import CallFacts, ErrorFacts, Repeats, RunFacts, ToolFacts
+
+STOPS = ("trip", "summarize")
+_MAX_ERROR_CHARS = 2000  # in a decision; the model's copy has the tool's own cap
+
+
+class Match(NamedTuple):
+    """A rule that takes effect. If that is because its condition could not be evaluated, `failure` says why."""
+
+    rule: Rule
+    failure: str = ""
+
+
+class Backoff(NamedTuple):
+    retry: RetryClass
+    wait: float
+
+
+class Evaluation:
+    """One call of `decide`. It reads the state and never changes it."""
+
+    __slots__ = ("at", "changes", "ending", "policy", "run", "seconds", "setup", "state", "turn")
+
+    def __init__(self, setup: Setup, state: State, at: float) -> None:
+        self.setup = setup
+        self.policy = setup.policy
+        self.state = state
+        self.run = state.run
+        self.at = at
+        self.seconds = round(at - state.run.began, 6)
+        self.turn = state.run.turn
+        self.ending = state.run.ending  # as it will be once the changes so far are applied
+        self.changes: list[Change] = []
+
+    def add(self, change: Change) -> None:
+        self.changes.append(change)
+
+    # What expressions see.
+
+    def about_run(self) -> Bindings:
+        run = self.run
+        past: list[Any] = self.state.memory.history
+        facts = RunFacts(
+            self.turn, run.tool_calls, run.total_tokens, run.context_tokens, run.depth, past, self.seconds, run.dollars
+        )
+        return {"run": facts, "context": run.context, "params": self.policy.params}
+
+    def about_call(self, call: Call, **more: Any) -> Bindings:
+        bindings = self.about_run()
+        bindings["tool"] = ToolFacts(call.tool, call.effect)
+        bindings["call"] = CallFacts(call.id, call.input, call.attempt, call.fingerprint, call.prior_failures)
+        bindings.update(more)
+        return bindings
+
+    # Decisions.
+
+    def decide(
+        self,
+        action: Action,
+        rule: str,
+        reason: str,
+        call: Call | None = None,
+        error: ErrorFacts | None = None,
+        *,
+        may_end: bool = True,
+        **fields: Any,
+    ) -> Decision:
+        """Record a decision. The first that ends the run stands, unless a trip comes after it."""
+        if call:
+            fields = {"tool": sendable(call.tool), "call_id": call.id, "attempt": call.attempt, **fields}
+        if error:
+            fields.update(kind=error.kind, error=capped(error.message, _MAX_ERROR_CHARS))
+        decision = Decision(action, rule, sendable(reason), call.turn if call else self.turn, **fields)
+        ends_run = may_end and action in ENDINGS and self._overrules(action)
+        if ends_run:
+            self.ending = decision
+        self.add(Decided(decision, ends_run))
+        if ends_run and self.run.scope == "calls":
+            self.add(Hold("", decision, self.at + self.policy.mcp.idle_reset))
+        return decision
+
+    def _overrules(self, action: Action) -> bool:
+        return self.ending is None or (action == "trip" and self.ending.action != "trip")
+
+    def still_counts(self, action: str) -> bool:
+        """Once the run is ending, only a trip can change anything, and only in place of a summary."""
+        return self.ending is None or (action == "trip" and self.ending.action == "summarize")
+
+    def follow(
+        self,
+        match: Match,
+        bindings: Bindings,
+        call: Call | None = None,
+        error: ErrorFacts | None = None,
+        hinted: Call | None = None,
+    ) -> None:
+        """Record what a rule decided, and add its hint to the result of `call`, or else of `hinted`."""
+        rule, failure = match
+        hinted = call or hinted
+        action = "feedback" if failure and rule.on == "tool_call" else rule.action
+        hint = ""
+        if rule.hint and hinted and not failure:
+            hint = self.render(rule.hint, bindings, call)
+        if hint and hinted:
+            self.add(Note(hinted.id, hint))
+        reason = failure or rule.reason or f"The rule {rule.id} matched."
+        # A host that shows only its calls is sound without the one that it repeats, so the others may go on.
+        holds_call = self.run.scope == "calls" and action in STOPS and self._is_about_repeats(rule, bindings)
+        decision = self.decide(action, rule.id, reason, call, error, may_end=not holds_call, hint=hint, dlq=rule.dlq)
+        if holds_call and hinted:
+            self.add(Hold(hinted.fingerprint, decision, self.at + self.policy.mcp.idle_reset))
+
+    def _is_about_repeats(self, rule: Rule, bindings: Bindings) -> bool:
+        if rule.reads("repeats"):
+            return self._holds(rule, {**bindings, "repeats": Repeats()}) is False
+        return rule.reads("call", "prior_failures")
+
+    def hint(self, name: str, call: Call, error: ErrorFacts) -> None:
+        """Add one of the hints that the engine sends itself."""
+        text = self.render(self.policy.hints[name], self.about_call(call, error=error), call)
+        if text:
+            self.add(Note(call.id, text))
+
+    # Expressions. One that cannot be evaluated fails safe, and is recorded.
+
+    def first_match(self, rules: Iterable[Rule], bindings: Bindings, call: Call | None = None) -> Match | None:
+        broken: Match | None = None
+        for rule in rules:
+            if broken and rule.action not in STOPS:
+                break
+            holds = self._holds(rule, bindings)
+            if holds is True:
+                return Match(rule)
+            if holds is False:
+                continue
+            failure = self._failure(holds)
+            if rule.on == "turn" and rule.action in STOPS:
+                return Match(rule, failure)
+            if rule.on == "tool_call":
+                broken = broken or Match(rule, failure)  # the call is refused, unless a later rule stops the run
+            else:
+                self.decide("skip", rule.id, failure, call, bindings.get("error"))
+        return broken
+
+    def render(self, template: Template, bindings: Bindings, call: Call | None = None) -> str:
+        try:
+            text = template.render(bindings).strip()
+        except CelError as error:
+            self.decide("skip", f"hints.{template.name}", self._failure(error), call, bindings.get("error"))
+            return ""
+        return text if text == template.source else sendable(self.setup.scrub(text))
+
+    def value(self, name: str, program: Program, bindings: Bindings, call: Call, default: Any) -> Any:
+        """The value of a tool's setting, or `default` if it cannot be evaluated."""
+        try:
+            return program.evaluate(bindings)
+        except CelError as error:
+            self.decide("skip", f"tools.{name}", self._failure(error), call)
+            return default
+
+    def backoff(
+        self, classes: Iterable[RetryClass], bindings: Bindings, seed: str, call: Call | None = None
+    ) -> Backoff | None:
+        """The class that retries a failed attempt, and how long to wait first."""
+        attempt, error = bindings["call"].attempt, bindings["error"]
+        for retry in classes:
+            holds = self._holds(retry, bindings)
+            if isinstance(holds, CelError):
+                self.decide("skip", f"retry.{retry.name}", self._failure(holds), call, error if call else None)
+            elif holds:
+                if attempt >= retry.max_attempts or error.retry_after_seconds > retry.max_backoff:
+                    return None
+                return Backoff(retry, _wait(retry, attempt, error.retry_after_seconds, seed))
+        return None
+
+    def _holds(self, rule: Rule | RetryClass, bindings: Bindings) -> bool | CelError:
+        holds: bool | CelError
+        try:
+            holds = rule.when is None or bool(rule.when.evaluate(bindings))
+        except CelError as error:
+            holds = error
+        if self.setup.trace:
+            self.setup.trace(rule, bindings, holds)
+        return holds
+
+    def _failure(self, error: CelError) -> str:
+        return f"The expression could not be evaluated: {self.setup.clean(str(error), _MAX_ERROR_CHARS)}"
+
+
+def _wait(retry: RetryClass, attempt: int, retry_after: float, seed: str) -> float:
+    """The jitter is a hash, so the core needs no random source and a replay waits as the run did."""
+    jitter = zlib.crc32(f"{seed}/{attempt}".encode()) / 2**32
+    ceiling: float = min(retry.max_backoff, retry.initial_backoff * 2 ** min(attempt - 1, 60))
+    # Runs that were given the same Retry-After must not all come back at once.
+    return max(ceiling * (1 + jitter) / 2, retry_after * (1 + jitter / 4))

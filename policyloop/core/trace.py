@@ -1,0 +1,51 @@
+"""The forms in which events are kept. What a model or a tool sent is kept only as the policy let it in."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from policyloop.core.changes import Change, Fail, Mend, Read, Succeed, Take
+from policyloop.core.events import CallAdded, Event, Recalled, Replied, RequestFailed, Returned, RunStarted, TurnOpened
+from policyloop.core.state import State
+
+
+def journalled(event: Event) -> Event:
+    """An event without the content that its changes hold."""
+    if isinstance(event, Replied | Returned):
+        return replace(event, content=None)
+    if isinstance(event, RunStarted):
+        return replace(event, messages=[])
+    if isinstance(event, Recalled):
+        return replace(event, calls=[replace(call, content="") for call in event.calls])
+    return event
+
+
+def traced(state: State, event: Event, decided: Sequence[Change]) -> Event:
+    """An event as a replay needs it: with what was let in, and with the verdicts that it could not reach by itself."""
+    kind = type(event)
+    if kind not in _REWRITTEN:
+        return event
+    if isinstance(event, Returned):
+        for change in decided:
+            if isinstance(change, Succeed):
+                return event if change.content is event.content else replace(event, content=change.content)
+            if isinstance(change, Fail):  # by `failed_when`
+                return replace(event, content=change.error.message)
+    if isinstance(event, TurnOpened | CallAdded):
+        invalid = {change.call_id: change.errors for change in decided if isinstance(change, Read) and change.errors}
+        return replace(event, invalid=invalid) if invalid else event
+    if isinstance(event, Replied | RequestFailed):
+        return _request(state, event, decided)
+    return journalled(event)
+
+
+_REWRITTEN = {Returned, TurnOpened, CallAdded, Replied, RequestFailed, RunStarted}
+
+
+def _request(state: State, event: Replied | RequestFailed, decided: Sequence[Change]) -> Event:
+    for change in decided:
+        if isinstance(change, Take) and isinstance(event, Replied):
+            return Replied(event.at, event.stop_reason, change.content, message=len(state.messages))
+        if isinstance(change, Mend):
+            event = replace(event, mend=change.mend)
+    return replace(event, is_mendable=False)

@@ -1,0 +1,228 @@
+"""Keeps a write from being made twice. Where it cannot tell whether two calls are the same, it holds the second."""
+
+import re
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from policyloop.cel import CelError
+from policyloop.checks.content import Json
+from policyloop.checks.fingerprint import digest, identifying, without_nulls
+from policyloop.checks.schema_defaults import required_fields
+from policyloop.core.call import Call
+from policyloop.core.memory import Claim, Identity, Past
+from policyloop.core.rules import Evaluation
+from policyloop.policy import ToolPolicy, Writes
+from policyloop.policy.model import snake_case
+
+_DOUBTED = "An identical call earlier may already have taken effect: its outcome is unknown."
+_REWORDED = "An earlier call with the same identifying fields may already have taken effect: its outcome is unknown."
+_KEY_CHARS = 24
+_PROSE = ("prose",)  # a tuple, so that no input can spell it
+_WORD = re.compile(r"[(\"'“]?[^\W\d_]+(?:['’-][^\W\d_]+)*[.,;:!?)\"'”]*")  # noqa: RUF001
+_UNSPACED = re.compile(r"[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]")  # scripts that put no space between words
+
+
+class Objection(NamedTuple):
+    """Why a write does not simply run."""
+
+    action: str  # the value of `setting`: "refuse", "ask" or "warn"
+    rule: str
+    message: str  # for the model
+    remedy: str  # the line of policy that would allow the call
+    hint: str
+    earlier: Past | None = None  # a success whose result the model is given
+
+
+def identity_of(ev: Evaluation, call: Call, policy: ToolPolicy) -> Identity:
+    """Calls are the same if their inputs are, or their fingerprints, or what the tool would get, or their keys."""
+    signature = ev.setup.signature(call.tool)
+    values = call.input
+    if signature.parse:
+        with suppress(Exception):  # the tool's own validators may raise anything
+            values = signature.parse(call.given)
+    values = without_nulls(values)
+
+    rule = policy.fingerprint
+    keys = [call.fingerprint, digest(call.tool, identifying(values, rule))]
+    has_own_fingerprint = bool(rule.only or rule.ignore or rule.key)
+    if has_own_fingerprint:
+        keys.append(digest(call.tool, call.input))  # which holds under any later policy
+    if policy.idempotency_key:
+        with suppress(CelError):
+            keys.append(digest(call.tool, "key", policy.idempotency_key.evaluate(ev.about_call(call))))
+
+    loose = ""
+    if not has_own_fingerprint:
+        schema = signature.schema.schema if signature.schema else {}
+        core = _identifying(values, schema, schema, ev.policy.writes)
+        if _identifies(core):
+            loose = digest(call.tool, core)[:_KEY_CHARS]
+    return Identity(list(dict.fromkeys(key[:_KEY_CHARS] for key in keys)), loose, ev.policy.revision)
+
+
+def _identifying(value: Any, node: Any, root: Json, settings: Writes) -> Any:
+    """A value without what a model may reword. Of an object that requires nothing, every field counts."""
+    if isinstance(value, str):
+        return _PROSE if _is_prose(value, settings.prose_words) else value
+    if not isinstance(value, dict | list):
+        return value
+    required, children = required_fields(value, node, root)
+    if isinstance(value, list):
+        return [_identifying(item, children.get(""), root, settings) for item in value]
+    fields = {
+        name: _identifying(item, children.get(name), root, settings)
+        for name, item in value.items()
+        if snake_case(name) not in settings.incidental_fields
+    }
+    needed = {name: item for name, item in fields.items() if name in required}
+    return needed if _identifies(needed) else fields
+
+
+def _identifies(core: Any) -> bool:
+    if isinstance(core, dict):
+        return any(map(_identifies, core.values()))
+    if isinstance(core, list):
+        return any(map(_identifies, core))
+    return core is not _PROSE
+
+
+def _is_prose(text: str, least: int) -> bool:
+    """Mostly plain words, unlike an id, an address on the web, a path or a command."""
+    start = text[:400]
+    if not start.isascii() and len(_UNSPACED.findall(start)) >= 3 * least:
+        return True
+    pieces = start.split()
+    if len(pieces) < least:
+        return False
+    words = sum(bool(_WORD.fullmatch(piece)) for piece in pieces)
+    return words >= max(least - 1, len(pieces) * 2 / 3)
+
+
+def objection(ev: Evaluation, call: Call, policy: ToolPolicy) -> Objection | None:
+    if call.identity is None:
+        return None
+    unknown = _unknown(ev, call, policy) if call.effect == "write" else None
+    if unknown and unknown.action != "warn":
+        return unknown
+    return _repeated(ev, call, policy) or unknown
+
+
+def _unknown(ev: Evaluation, call: Call, policy: ToolPolicy) -> Objection | None:
+    remedy = _line(call.tool, 'on_unknown = "warn"')
+    for past in ev.state.memory.unknown_writes:
+        if past.tool != call.tool or _has_lapsed(ev, past):
+            continue
+        if is_same(ev, call, past, policy):
+            return Objection(policy.on_unknown, "engine.unknown_write", _DOUBTED, remedy, "outcome-unknown")
+        if past.is_outage and is_same(ev, call, past, policy, reworded=True):
+            return Objection(policy.on_unknown, "engine.unknown_write", _REWORDED, remedy, "outcome-unknown")
+
+    outages = ev.run.counts.outages.get(call.tool, [])
+    if len(outages) < ev.policy.writes.max_unknown_in_a_row or policy.on_unknown == "warn":
+        return None
+    if ev.run.scope == "calls" and ev.at >= outages[-1] + ev.policy.mcp.idle_reset:
+        return None
+    message = f"This tool's last {len(outages)} calls may or may not have taken effect, so it is closed for now."
+    return Objection(policy.on_unknown, "engine.tool_closed", message, remedy, "tool-closed")
+
+
+def _has_lapsed(ev: Evaluation, past: Past) -> bool:
+    """A host that shows only its calls sends no user message, so there an unknown write lapses with time."""
+    return ev.run.scope == "calls" and ev.at >= past.at + seconds_doubted(ev, past.tool, past.is_likely_read)
+
+
+def seconds_doubted(ev: Evaluation, tool: str, is_likely_read: bool) -> float:
+    # A server's word that a repeat is harmless is too weak for a retry, and enough to shorten a refusal.
+    is_harmless = is_likely_read or ev.setup.signature(tool).claimed_effect is not None
+    return ev.policy.mcp.idle_reset if is_harmless else ev.policy.mcp.remember_writes
+
+
+def _repeated(ev: Evaluation, call: Call, policy: ToolPolicy) -> Objection | None:
+    memory = ev.state.memory
+    assert call.identity
+    if policy.once and any(key in memory.done for key in (*call.identity.exact, call.identity.loose)):
+        earlier = (past for past in reversed(memory.history) if past.ok and past.tool == call.tool)
+        twin = next((past for past in earlier if is_same(ev, call, past, policy, reworded=True)), None)
+        message = "It may succeed only once in a chat, and it has. Tell the user that it is done already."
+        return Objection("refuse", "tools.once", message, _line(call.tool, "once = false"), "", twin)
+    if call.effect != "write" or call.is_likely_read or not _holds_repeats(ev, policy):
+        return None
+
+    remedy = _line(call.tool, 'on_repeat = "allow"')
+    last = memory.last_write
+    if last and last.tool == call.tool and is_same(ev, call, last, policy):
+        message = "The same call has already succeeded."
+        return Objection(policy.on_repeat, "engine.repeated_write", message, remedy, "write-repeated", last)
+    for twin in memory.twins:
+        if twin.tool == call.tool and is_same(ev, call, twin, policy, reworded=True):
+            message = "The same call has already succeeded, in another run of this chat."
+            return Objection(policy.on_repeat, "engine.repeated_write", message, remedy, "write-repeated")
+    return None
+
+
+def _holds_repeats(ev: Evaluation, policy: ToolPolicy) -> bool:
+    if policy.on_repeat == "allow":
+        return False
+    # A host that shows only its calls may have changed things by other means since the last one.
+    is_chosen = policy.settings["on_repeat"].place.file != ev.policy.files[0]
+    return ev.run.scope != "calls" or is_chosen or ev.policy.mcp.stop_repeats
+
+
+def is_same(ev: Evaluation, call: Call, past: Past, policy: ToolPolicy, *, reworded: bool = False) -> bool:
+    ours, theirs = call.identity, past.identity
+    assert ours
+    if past.input == call.input:
+        return True
+    if theirs is None or theirs.revision != ours.revision:
+        earlier = Call(id=past.id, tool=past.tool, turn=0, written=past.input, given=past.input, input=past.input)
+        earlier.fingerprint = fingerprint_of(Evaluation(ev.setup, ev.state, ev.at), earlier, policy)
+        theirs = identity_of(ev, earlier, policy)
+    if not set(ours.exact).isdisjoint(theirs.exact):
+        return True
+    return reworded and bool(ours.loose) and ours.loose == theirs.loose
+
+
+def fingerprint_of(ev: Evaluation, call: Call, policy: ToolPolicy) -> str:
+    rule = policy.fingerprint
+    if rule.key:
+        return digest(call.tool, ev.value("fingerprint.key", rule.key, ev.about_call(call), call, call.input))
+    return digest(call.tool, identifying(call.input, rule))
+
+
+def claim_for(ev: Evaluation, call: Call, policy: ToolPolicy) -> Claim | None:
+    """What to claim in the store before the write runs, if another branch of the chat could make it too."""
+    if not ev.run.claims_writes or call.effect != "write" or call.is_likely_read or call.identity is None:
+        return None
+    if policy.on_repeat == "allow" and policy.on_unknown == "warn" and not policy.once:
+        return None
+    if ev.run.scope == "calls" and ev.setup.signature(call.tool).claimed_effect:
+        return None
+    # Two branches hear the model word a call in two ways, so the loose key is the one that they share.
+    parts = [ev.state.chat_id, call.identity.loose or _narrowest(call.identity, policy)]
+    if ev.run.scope == "framework":
+        # A framework may trim the history by which writes are counted. What it reruns has the same call id.
+        parts.append(call.id)
+    key = digest(*parts)[:_KEY_CHARS]
+    return Claim(key, ev.state.memory.claims.get(key, 0))
+
+
+def _narrowest(identity: Identity, policy: ToolPolicy) -> str:
+    """The key that the most spellings of a call share."""
+    if policy.idempotency_key:
+        return identity.exact[-1]
+    has_own_fingerprint = policy.fingerprint.key or policy.fingerprint.only or policy.fingerprint.ignore
+    return identity.exact[0] if has_own_fingerprint else identity.exact[-1]
+
+
+def idempotency_key_for(ev: Evaluation, call: Call, policy: ToolPolicy) -> str:
+    """The same until the call succeeds, even if it is asked for again under a new id or in other words."""
+    memory = ev.state.memory
+    if call.identity:
+        for past in memory.open_keys:
+            if past.tool == call.tool and is_same(ev, call, past, policy, reworded=past.is_outage):
+                return past.idempotency_key
+    return digest(ev.state.chat_id, call.fingerprint, memory.done.get(call.fingerprint[:_KEY_CHARS], 0))[:32]
+
+
+def _line(tool: str, setting: str) -> str:
+    return f"To allow it, set tools.{tool}.{setting}"

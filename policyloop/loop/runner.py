@@ -1,0 +1,248 @@
+"""Carries a session's decisions out: it runs the calls, waits, saves, and gives the outcome. It makes no request."""
+
+import asyncio
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+from policyloop.checks.classify import classify
+from policyloop.checks.content import Json
+from policyloop.checks.scrub import Scrubber, secret_values
+from policyloop.core.breaker import Breakers
+from policyloop.core.setup import Setup
+from policyloop.core.state import State
+from policyloop.core.usage import Charge
+from policyloop.loop.attempts import Executor
+from policyloop.loop.clock import Clock
+from policyloop.loop.events import Finished, Listener
+from policyloop.loop.family import current_parent
+from policyloop.loop.journal import Journal
+from policyloop.loop.keywords import storable
+from policyloop.loop.outcome import Outcome, outcome_of
+from policyloop.loop.plain import plain
+from policyloop.loop.prices import Prices
+from policyloop.loop.reporter import Reporter, Tracer
+from policyloop.loop.runtime import Runtime, SyncRuntime
+from policyloop.loop.session import Session, new_state
+from policyloop.loop.tools import Toolbox
+from policyloop.loop.workers import Slots
+from policyloop.policy import Policy, PolicyError
+from policyloop.store import Letter, Store
+from policyloop.store.view import letter_of
+
+_LAST_WORDS_SECONDS = 5.0  # for each event that an async listener has yet to hear, once the run is cancelled
+
+
+@dataclass
+class Shared:
+    """What an engine's runs have in common."""
+
+    store: Store
+    clock: Clock
+    breakers: Breakers = field(default_factory=Breakers)
+    slots: dict[str, Slots] = field(default_factory=dict)
+    telemetry: "Callable[[Runner], Tracer] | None" = None
+    running: "weakref.WeakSet[Runner]" = field(default_factory=weakref.WeakSet)
+
+
+@dataclass
+class Host:
+    """What the caller brings to a run."""
+
+    tools: Iterable[Any] = ()
+    request: Json = field(default_factory=dict)  # keywords for the Messages API
+    context: Mapping[str, Any] | None = None
+    deps: Any = None
+    on_event: Listener | None = None
+    provider: str = "anthropic"  # whose prices hold
+
+
+class Runner:
+    def __init__(
+        self,
+        shared: Shared,
+        policy: Policy,
+        runtime: Runtime,
+        host: Host,
+        state: State | None = None,
+        *,
+        is_leased: bool = True,
+    ) -> None:
+        """With no `state` it begins a chat. See `Journal` for `is_leased`."""
+        self.runtime = runtime
+        self.request = host.request  # with the connection's settings and credentials, which the state lacks
+        self.provider = host.provider
+        self.context = policy.check_context(_plain_context(host.context))
+        self.toolbox = Toolbox(host.tools, policy)
+        self.outcome: Outcome | None = None
+        self.has_begun = False  # until then there is nothing to store
+        model, region = str(self.request.get("model", "")), self.request.get("inference_geo") or ""
+        self._prices = Prices(policy.prices, host.provider, model, region)
+        self._shared = shared
+        self._ending = threading.RLock()
+        self._is_announced = False
+        self._task: asyncio.Task[Any] | None = None
+
+        parent = current_parent()
+        state = state or new_state()
+        if parent and not state.memory.history and not state.name:
+            state.chat_id = parent.session.state.chat_id  # so that they share idempotency keys and claims
+        scrubber = cache(lambda: Scrubber(secret_values(os.environ), policy.redact))  # most runs never need one
+        setup = Setup(policy, self.toolbox.signatures, lambda text: scrubber().text(text), self._prices)
+        self.session = Session(setup, state, runtime.clock, shared.breakers, parent)
+        self.reporter = Reporter(self.session, host.on_event, runtime, scrubber)
+        self.journal = Journal(shared.store, self.session, self.reporter.warn, is_leased=is_leased)
+        self.executor = Executor(self.session, runtime, self.reporter, self.journal, shared.slots, host.deps)
+        self._needs_prices = policy.uses_cost or bool(parent and parent.session.state.run.counts_dollars)
+        if shared.telemetry:
+            self.reporter.tracer = shared.telemetry(self)
+
+    def configure(self) -> None:
+        """Tell the session of the request's keywords and the tools, as they are now."""
+        request = storable(self.request, self.session.setup.scrub)
+        effects = {name: each.effect for name, each in self.toolbox.signatures.items() if each.effect}
+        self.session.configure(request, self.request.get("system"), list(self.toolbox.definitions), effects)
+
+    async def require_price(self) -> None:
+        """A run that counts dollars does not start on a model with no price."""
+        if not self._needs_prices:
+            return
+        try:
+            if self._prices.are_loaded():
+                self._prices(Charge(""))
+            else:
+                await self.runtime.blocking(lambda: self._prices(Charge("")))
+        except LookupError as error:
+            advice = f'add [prices."{self.request.get("model")}"] with input_mtok and output_mtok'
+            raise PolicyError(f"the policy counts dollars, and {error}: {advice}") from None
+
+    def begin(self) -> None:
+        """From here on, a run that an exception leaves is stored."""
+        self.has_begun = True
+        if self.runtime.is_async:
+            self._task = asyncio.current_task()
+        self._shared.running.add(self)
+
+    async def prepare(self) -> bool:
+        """Whether there is to be another request. Call it before each."""
+        if not self.session.is_over and self.journal.is_due_before_request:
+            await self.save()
+        await self.reporter.flush()
+        return not self.session.is_over
+
+    async def save(self) -> None:
+        try:
+            await self.runtime.blocking(self.journal.save)
+        except Exception as problem:
+            self.journal.report(problem)
+
+    async def take(self, reply: Json, *, is_mendable: bool = False) -> None:
+        """Take the model's reply. If it cannot be used, wait until the request may be made again."""
+        await self._wait(self.session.replied(reply, is_mendable=is_mendable))
+        if self.journal.superseded and self.session.state.run.has_acted:
+            await self.runtime.blocking(self.journal.supersede)
+
+    async def run_turn(self) -> None:
+        """Run the calls of the open turn, if there is one and none of them needs a person."""
+        session = self.session
+        if session.state.reply and not session.is_over:
+            for batch in session.state.batches():
+                await self.executor.run_batch(batch, self.toolbox.runnable)
+            if not session.is_abandoned:
+                session.end_turn()
+
+    async def request_failed(self, error: Exception, *, is_mendable: bool = False) -> None:
+        """Wait until the request may be made again, unless the run is over. A mistake of set-up is raised."""
+        wait = self.session.request_failed(classify(error, time.time()), is_mendable=is_mendable)
+        if self.session.state.run.is_aborted:
+            raise error
+        await self._wait(wait)
+
+    async def _wait(self, seconds: float) -> None:
+        if seconds:
+            await self.reporter.flush()
+            await self.runtime.sleep(seconds)
+
+    async def finish(self) -> Outcome:
+        """Store the run if it is to be stored, and announce its outcome. A second call does nothing more."""
+        try:
+            if self.outcome is None:
+                letter = self._letter()
+                if self.journal.is_due_at_end(letter):
+                    await self.runtime.blocking(lambda: self._store(letter))
+                else:
+                    self.conclude(letter)
+        finally:
+            if self.outcome and not self._is_announced:
+                self._is_announced = True
+                self.reporter.emit(Finished(self.outcome))
+                await self.reporter.flush()
+        assert self.outcome is not None
+        return self.outcome
+
+    def conclude(self, letter: Letter, problem: str | None = None) -> None:
+        self.outcome = outcome_of(self.session.state, letter, self._prices, problem)
+        self._shared.running.discard(self)
+
+    async def abandon(self, error: BaseException) -> None:
+        """Store a run that an exception is about to leave. The exception then carries its outcome."""
+        self.reporter.patience = _LAST_WORDS_SECONDS
+        if isinstance(error, GeneratorExit):  # the coroutine is being closed, and may await nothing
+            self.runtime, self.reporter.listener = SyncRuntime(self.runtime.clock), None
+        if self.has_begun:
+            self._interrupt(error)
+        if not self.has_begun or self.session.state.run.is_aborted:
+            self._shared.running.discard(self)
+            if self.journal.is_in_use:
+                await self.runtime.blocking(self.journal.undo)
+            return
+        with suppress(asyncio.CancelledError):  # a second one; the first is on its way out
+            await self.runtime.to_the_end(self.finish())
+        if self.outcome:
+            with suppress(AttributeError):  # its class takes no new attribute
+                error.policyloop_outcome = self.outcome  # type: ignore[attr-defined]
+            if self.outcome.dead_letter_id:
+                error.add_note(f"policyloop stored the run as {self.outcome.dead_letter_id}")
+            elif self.outcome.dead_letter_error:
+                error.add_note("policyloop could not store the run. It is this exception's policyloop_outcome")
+
+    @property
+    def is_cancelled(self) -> bool:
+        return self.session.is_abandoned or bool(self._task and self._task.cancelling())
+
+    def store_cancelled(self) -> None:
+        """Store a cancelled run without its event loop, which may never run again. This blocks."""
+        self.reporter.listener = None  # it belongs to the loop's thread
+        self._interrupt(asyncio.CancelledError())
+        if not self.session.state.run.is_aborted:
+            self._store(self._letter())
+
+    def _interrupt(self, error: BaseException) -> None:
+        with self.session.lock:
+            is_ended = self.session.is_abandoned or self.session.state.run.is_aborted
+            if self.outcome is None and not is_ended:
+                self.session.abandon(error)
+            self.session.is_abandoned = True
+
+    def _letter(self) -> Letter:
+        with self.session.lock:
+            return letter_of(self.session.state, time.time())
+
+    def _store(self, letter: Letter) -> None:
+        with self._ending:  # storing and concluding are one job, so that a cancellation cannot come between them
+            if self.outcome is None:
+                self.conclude(letter, self.journal.close(letter))
+
+
+def _plain_context(context: Mapping[str, Any] | None) -> Any:
+    try:
+        return context and plain(context)
+    except (TypeError, ValueError) as error:
+        why = "context is stored with the run, so it must be JSON; pass objects as deps="
+        raise ValueError(f"{why}: {error}") from None

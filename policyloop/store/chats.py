@@ -1,0 +1,101 @@
+"""Stored chats: reading one for its next message, listing them, and erasing them."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from policyloop.core.apply import apply
+from policyloop.core.events import RunStarted
+from policyloop.core.serialiser import decode_page
+from policyloop.core.state import State
+from policyloop.store import pages, rows
+from policyloop.store.database import Database, Transaction, escape, unescape
+from policyloop.store.errors import ChatBusy
+
+MAX_NAME_CHARS = 200
+
+
+class Loaded(NamedTuple):
+    state: State | None  # None for a chat with no message yet
+    next_page: int
+    pages_since_snapshot: int
+    is_busy: bool  # a live process is running a message
+    died_at: float | None  # when its last run was last saved, if that run's process has died
+
+
+def check_name(name: object) -> str:
+    if not isinstance(name, str) or not name.strip() or len(name) > MAX_NAME_CHARS:
+        raise ValueError(f"a chat's id must be text of 1 to {MAX_NAME_CHARS} characters, not {name!r:.80}")
+    return name
+
+
+def busy(name: str) -> ChatBusy:
+    return ChatBusy(f"another message of the chat {name!r} is under way: try again when it has ended")
+
+
+def load(database: Database, name: str) -> Loaded:
+    # The pages come first. A run that begins or ends after they were read has added one, so our own is then refused.
+    state, next_page, since_snapshot = pages.of_chat(database.read, name)
+    if state is None:
+        return Loaded(None, 0, 0, False, None)
+    found = database.read(
+        "SELECT lease_until > NOW, created_at, EXISTS (SELECT 1 FROM policyloop_bodies b WHERE b.id = l.id)"
+        " FROM policyloop_letters l WHERE id = ? AND state <> 'purged'",
+        state.run.letter_id,
+    )
+    is_busy, saved_at, has_body = found[0] if found else (False, None, True)
+    return Loaded(state, next_page, since_snapshot, bool(is_busy), None if has_body or is_busy else saved_at)
+
+
+def runs(database: Database, name: str) -> Iterator[State]:
+    """The chat's state at the end of each run. It is one object, which goes on changing."""
+    state = None
+    for body in pages.all_of_chat(database.read, name):
+        page = decode_page(body)
+        state = page.state or state
+        for event, changes in page.entries if state else ():
+            assert state
+            if isinstance(event, RunStarted) and state.run.id:
+                yield state
+            apply(state, event, changes)
+    if state:
+        yield state
+
+
+def names(database: Database, before: float | None = None) -> list[str]:
+    """The stored chats, oldest first. With `before`, those that have had no message since."""
+    where, values = ("", ()) if before is None else ("WHERE updated_at < ?", (before,))
+    return [
+        unescape(name)
+        for (name,) in database.read(f"SELECT name FROM policyloop_chats {where} ORDER BY updated_at", *values)
+    ]
+
+
+def delete(database: Database, name: str, *, idle_since: float | None = None) -> bool:
+    """Erase a chat and its letters, but for an open one with an unknown write. Returns whether it was erased.
+
+    With `idle_since` a chat is spared that has had a message since, or that has a letter or a pause waiting.
+    """
+    column = escape(name)
+
+    def erase(sql: Transaction) -> bool:
+        found = sql("UPDATE policyloop_chats SET snapshot = snapshot WHERE name = ? RETURNING updated_at", column)
+        letters = sql(f"SELECT id, {rows.STATE}, unknown_write FROM policyloop_letters WHERE chat = ?", column)
+        states = {state for _, state, _ in letters}
+        if idle_since is not None and (
+            not found or found[0][0] >= idle_since or states & {"running", "open", "paused"}
+        ):
+            return False
+        if "running" in states:
+            raise busy(name)
+        for letter_id, state, unknown_write in letters:
+            letter = rows.load(sql, letter_id) if state == "open" and unknown_write else None
+            if letter:  # someone must still look into it
+                letter["chat"] = None
+                sql.each(rows.Prepared(letter, holder="detached").replace())
+            else:
+                sql("UPDATE policyloop_letters SET holder = 'purged' WHERE id = ?", letter_id)
+                sql.each(rows.erase(letter_id, keep_id=True))
+        sql.each([pages.erase(pages.journal_of(name)), ("DELETE FROM policyloop_chats WHERE name = ?", (column,))])
+        return bool(found)
+
+    return database.write(erase)

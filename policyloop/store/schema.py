@@ -1,0 +1,38 @@
+"""The store's tables. A new store is made by running every migration, so there is one definition of each."""
+
+FORMAT = 2
+
+# The statements that lead to each format from the one before. BYTES is the database's type for binary data.
+MIGRATIONS: dict[int, tuple[str, ...]] = {
+    1: (
+        """CREATE TABLE policyloop_letters (
+            id TEXT PRIMARY KEY, first_id TEXT NOT NULL, created_at DOUBLE PRECISION NOT NULL, state TEXT NOT NULL,
+            rule TEXT NOT NULL, tool TEXT NOT NULL, policy TEXT NOT NULL, reason TEXT NOT NULL, context TEXT NOT NULL,
+            unknown_write INTEGER NOT NULL, nested INTEGER NOT NULL, is_copy INTEGER NOT NULL,
+            note TEXT NOT NULL DEFAULT '', holder TEXT NOT NULL,
+            lease_until DOUBLE PRECISION NOT NULL DEFAULT 0, lapsed INTEGER NOT NULL DEFAULT 0,
+            deliver_to TEXT, deliver_at DOUBLE PRECISION NOT NULL DEFAULT 0,
+            delivery_error TEXT NOT NULL DEFAULT '')""",
+        "CREATE INDEX policyloop_by_time ON policyloop_letters (created_at)",
+        "CREATE INDEX policyloop_by_chain ON policyloop_letters (first_id)",
+        "CREATE INDEX policyloop_outbox ON policyloop_letters (deliver_to, deliver_at) WHERE deliver_to IS NOT NULL",
+        # Apart, so that listing and renewing a lease never touch a conversation.
+        "CREATE TABLE policyloop_bodies (id TEXT PRIMARY KEY, body TEXT NOT NULL)",
+        "CREATE TABLE policyloop_format (version INTEGER NOT NULL, identity TEXT NOT NULL)",
+    ),
+    2: (
+        # A live run has a row among the letters, hidden by its lease. It has pages in place of a body.
+        "ALTER TABLE policyloop_letters ADD COLUMN chat TEXT",
+        "CREATE INDEX policyloop_by_chat ON policyloop_letters (chat) WHERE chat IS NOT NULL",
+        """CREATE TABLE policyloop_pages (
+            journal TEXT NOT NULL, number BIGINT NOT NULL, holder TEXT NOT NULL, body BYTES NOT NULL,
+            PRIMARY KEY (journal, number))""",
+        # Page -1 of a stored chat is its state as it was before page `snapshot`.
+        """CREATE TABLE policyloop_chats (
+            name TEXT PRIMARY KEY, updated_at DOUBLE PRECISION NOT NULL, snapshot BIGINT NOT NULL DEFAULT 0)""",
+        """CREATE TABLE policyloop_writes (
+            chat TEXT NOT NULL, digest TEXT NOT NULL, number BIGINT NOT NULL, status TEXT NOT NULL,
+            made_at DOUBLE PRECISION NOT NULL, ends_by DOUBLE PRECISION NOT NULL,
+            PRIMARY KEY (chat, digest, number))""",
+    ),
+}
