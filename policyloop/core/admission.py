@@ -12,8 +12,8 @@ from policyloop.core.changes import Admit, Ask, Note, Refuse, Remember, Settle, 
 from policyloop.core.decision import Action
 from policyloop.core.events import BreakerOpen, CallDue, TurnOpened, TwinFound
 from policyloop.core.memory import Claim, Past
+from policyloop.core.rewriting import Rewritten, rewrite
 from policyloop.core.rules import STOPS, Evaluation, Match
-from policyloop.core.setup import Bindings
 from policyloop.policy import ToolPolicy
 from policyloop.policy.variables import ErrorFacts
 
@@ -45,7 +45,7 @@ def on_turn_opened(ev: Evaluation, event: TurnOpened) -> None:
         if known is None or not known.is_settled:
             reading.read(ev, use["id"], use["name"], use.get("input"), event.invalid.get(use["id"], ()))
             may_ask = may_ask or ev.setup.policy_of(use["name"]).may_ask
-    if may_ask and ev.run.scope == "loop":
+    if may_ask and ev.run.scope == "loop" and not ev.ending:
         _ask_first(ev, event)
 
 
@@ -53,28 +53,37 @@ def _ask_first(ev: Evaluation, event: TurnOpened) -> None:
     """Pause before any call of the turn runs, if one needs a person. A trial assumes that each call succeeds."""
     trial = ev.state.fork()
     apply(trial, event, ev.changes)
-    questions: list[tuple[Call, Verdict]] = []
+    questions: list[tuple[Rewritten, Verdict]] = []
     for call in trial.calls.values():
         if call.is_settled:
             continue
         on_trial = Evaluation(ev.setup, trial, ev.at)
         runs = False
         if call.status == "new":
-            verdict = _verdict(on_trial, _when_due(on_trial, call), ev.setup.policy_of(call.tool))
+            rewritten, verdict = _judged(on_trial, _when_due(on_trial, call))
+            if rewritten.read:
+                apply_change(trial, rewritten.read)
             if verdict and verdict.action in STOPS:
                 break
             if verdict and verdict.action == "ask":
-                questions.append((call, verdict))
+                questions.append((rewritten, verdict))
             runs = verdict is None or verdict.action in ("ask", "warn")
         if runs:
             apply_change(trial, Admit(call.id))
             apply_change(trial, Succeed(call.id, ""))
         apply_change(trial, Settle(call.id))
-    if all(_is_approved(call) for call, _ in questions):
+    if all(_is_approved(rewritten.call) for rewritten, _ in questions):
         return
-    for call, verdict in questions:
-        ev.add(Ask(call.id, verdict.rule, verdict.reason))
-        ev.decide("ask", verdict.rule, verdict.reason, call)
+    for rewritten, verdict in questions:
+        _ask(ev, rewritten, verdict)
+        ev.decide("ask", verdict.rule, verdict.reason, rewritten.call)
+
+
+def _ask(ev: Evaluation, rewritten: Rewritten, verdict: Verdict) -> None:
+    """The person is shown the call as it would run."""
+    if rewritten.read:
+        ev.add(rewritten.read)
+    ev.add(Ask(rewritten.call.id, verdict.rule, verdict.reason))
 
 
 def on_call_due(ev: Evaluation, event: CallDue) -> None:
@@ -96,18 +105,39 @@ def on_call_due(ev: Evaluation, event: CallDue) -> None:
         skip(ev, call, "engine.unknown_write", "the outcome of an earlier write in this turn is unknown")
         return
 
+    rewritten, verdict = _judged(ev, call)
+    call = rewritten.call
+    if verdict and verdict.action == "ask" and not _is_approved(call):
+        if ev.run.scope != "loop":
+            _ask(ev, rewritten, verdict)
+            if ev.run.scope == "calls":  # a framework's questions are recorded if it does pause
+                ev.decide("ask", verdict.rule, verdict.reason, call, may_end=False)
+            return
+        verdict = Verdict("feedback", verdict.rule, _TOO_LATE_TO_ASK)  # it came up only once the turn had begun
+
     policy = ev.setup.policy_of(call.tool)
-    verdict = _verdict(ev, call, policy)
-    if verdict is None or verdict.action == "warn" or (verdict.action == "ask" and _is_approved(call)):
+    if rewritten.read:
+        ev.add(rewritten.read)
+    for match in rewritten.matches:
+        ev.follow(match, ev.about_call(call, beside=True), call)
+    if policy.shadow_rules:
+        ev.shadow(policy.shadow_rules, "tool_call", ev.about_call(call, beside=True), call)
+    if verdict is None or verdict.action in ("ask", "warn"):
         _admit(ev, call, policy, verdict)
-    elif verdict.action != "ask":
-        _refuse(ev, call, verdict)
-    elif ev.run.scope == "loop":  # the question came up only once the turn had begun
-        _refuse(ev, call, Verdict("feedback", verdict.rule, _TOO_LATE_TO_ASK))
     else:
-        ev.add(Ask(call.id, verdict.rule, verdict.reason))
-        if ev.run.scope == "calls":  # a framework's questions are recorded if it does pause
-            ev.decide("ask", verdict.rule, verdict.reason, call, may_end=False)
+        _refuse(ev, call, verdict)
+
+
+def _judged(ev: Evaluation, call: Call) -> tuple[Rewritten, Verdict | None]:
+    policy = ev.setup.policy_of(call.tool)
+    if not policy.allow:
+        remedy = f"To allow it, set tools.{call.tool}.allow = true"
+        message = "The policy does not allow this tool. Use another, or tell the user."
+        return Rewritten(call, []), Verdict("feedback", "tools.allow", message, remedy)
+    rewritten = rewrite(ev, call, policy)
+    if rewritten.failure:
+        return rewritten, Verdict("feedback", rewritten.failure.rule.id, "", match=rewritten.failure)
+    return rewritten, _verdict(ev, rewritten.call, policy)
 
 
 def skip(ev: Evaluation, call: Call, rule: str, why: str) -> None:
@@ -129,17 +159,6 @@ def _is_approved(call: Call) -> bool:
     return call.answer is not None and call.answer.approved and call.answer.digest == call.digest
 
 
-def _seen_by(ev: Evaluation, call: Call) -> Bindings:
-    """A call's rules see the calls that are under way beside it, as calls that have not succeeded yet."""
-    bindings = ev.about_call(call)
-    if ev.policy.reads_history:
-        others = [each for each in ev.state.calls.values() if each.is_due and not each.is_settled]
-        beside = [each.past_so_far(ev.at) for each in others if each.id != call.id]
-        if beside:
-            bindings["run"].history = [*ev.state.memory.history, *beside]
-    return bindings
-
-
 def _verdict(ev: Evaluation, call: Call, policy: ToolPolicy) -> Verdict | None:
     """The weightiest reason not to run a call. A question comes last, so nobody approves what is then refused."""
     if call.answer and not call.answer.approved:
@@ -149,21 +168,23 @@ def _verdict(ev: Evaluation, call: Call, policy: ToolPolicy) -> Verdict | None:
         return Verdict(ev.policy.budget.on_exhausted, exhausted.rule, exhausted.reason)
 
     ruled = _ruled(ev, call, policy)
-    if ruled and ruled.action != "ask":
+    if ruled and ruled.action not in ("ask", "warn"):
         return ruled
     if policy.max_calls is not None and ev.run.calls_by_tool.get(call.tool, 0) >= policy.max_calls:
         message = f"A run may call this tool {policy.max_calls} times at most."
         return Verdict("feedback", "tools.max_calls", message, f"To allow it, raise tools.{call.tool}.max_calls")
 
     objected = _objected(ev, call, policy)
-    verdict = objected if objected and (objected.action != "warn" or ruled is None) else ruled
+    verdict = objected or ruled
+    if objected and objected.action == "warn" and ruled and ruled.action == "ask":
+        verdict = ruled
     if verdict and verdict.action == "ask" and not ev.run.counts.declined.isdisjoint(call.keys):
         return Verdict("feedback", "engine.denied", "A person has declined it already.", hint="call-declined")
     return verdict
 
 
 def _ruled(ev: Evaluation, call: Call, policy: ToolPolicy) -> Verdict | None:
-    match = ev.first_match(policy.call_rules, _seen_by(ev, call)) if policy.call_rules else None
+    match = ev.first_match(policy.call_rules, ev.about_call(call, beside=True)) if policy.call_rules else None
     if match is None:
         return None
     rule = match.rule
@@ -196,7 +217,7 @@ def _refuse(ev: Evaluation, call: Call, verdict: Verdict) -> None:
         result = capped(text_of(verdict.earlier.content), _MAX_EARLIER_CHARS)
         ev.add(Note(call.id, f"The earlier result was: {result}"))
     if verdict.match:
-        ev.follow(verdict.match, _seen_by(ev, call), call, error)
+        ev.follow(verdict.match, ev.about_call(call, beside=True), call, error, action=verdict.action)
     else:
         ev.decide(verdict.action, verdict.rule, verdict.reason, call, error)
     if verdict.hint:
@@ -219,7 +240,9 @@ def _admit(ev: Evaluation, call: Call, policy: ToolPolicy, verdict: Verdict | No
         program = policy.breaker.key
         value = ev.value("breaker.key", program, ev.about_call(call), call, None) if program else None
         breaker_key = digest(call.tool, value)[:24]
-    if verdict and verdict.action == "warn":
+    if verdict and verdict.action == "warn" and verdict.match:
+        ev.follow(verdict.match, ev.about_call(call, beside=True), call)
+    elif verdict and verdict.action == "warn":
         ev.decide("warn", verdict.rule, verdict.reason, call)
         ev.add(Note(call.id, verdict.message))
     ev.add(Admit(call.id, key, breaker_key, writes.claim_for(ev, call, policy)))

@@ -94,6 +94,7 @@ def _inherited(state: State, event: events.Inherited) -> None:
 def _learnt(state: State, event: events.Learnt) -> None:
     for past in event.calls:
         state.memory.remember(past)
+    state.inherited_words += event.words
     if event.are_earlier:
         state.memory.hear_user()
 
@@ -169,6 +170,8 @@ def _turn_ended(state: State, event: events.TurnEnded) -> None:
 
 
 def _host_said(state: State, event: events.HostSaid) -> None:
+    if event.content:
+        state.prompts.append(len(state.messages))
     _append(state, "user", event.content)
 
 
@@ -211,6 +214,14 @@ def _decided(state: State, change: changes.Decided) -> None:
         state.run.ending = decision
 
 
+def _shadowed(state: State, change: changes.Shadowed) -> None:
+    state.run.shadow_decisions.append(change.decision)
+
+
+def _end(state: State, change: changes.End) -> None:
+    state.run.ending = change.decision
+
+
 def _abort(state: State, change: changes.Abort) -> None:
     state.run.is_aborted = True
 
@@ -232,6 +243,7 @@ def _take(state: State, change: changes.Take) -> None:
     state.reply = Reply(change.content, change.stop_reason)
     run.failed_requests = run.mends_in_a_row = 0
     run.has_acted = True
+    run.correction = ""
     if not change.is_summary:
         run.turn += 1
         run.tree_turns += 1
@@ -246,6 +258,7 @@ def _mend(state: State, change: changes.Mend) -> None:
 
 def _correct(state: State, change: changes.Correct) -> None:
     state.run.corrections += 1
+    state.run.correction = change.hint
 
 
 def _conclude(state: State, change: changes.Conclude) -> None:
@@ -273,6 +286,7 @@ def _forget(state: State, change: changes.Forget) -> None:
     run.counts.keep_latest(change.calls)
     run.stops = {key: stop for key, stop in run.stops.items() if not key or state.at < stop.until}
     del run.decisions[: -change.calls]
+    del run.shadow_decisions[: -change.calls]
     del run.failed_calls[: -change.calls]
     if len(state.messages) > change.messages + 1:
         _extend(state, changes.Extend(1, state.messages[-change.messages :]))
@@ -290,6 +304,7 @@ def _read(state: State, change: changes.Read) -> None:
     call.is_polling = change.is_polling
     call.fingerprint = change.fingerprint
     call.identity = change.identity
+    call.labels = change.labels
     if change.errors:
         call.status = "invalid"
         call.error, *call.other_errors = change.errors
@@ -347,6 +362,15 @@ def _succeed(state: State, change: changes.Succeed) -> None:
     call.status = "ok"
     call.content = change.content
     call.novelty = change.novelty
+
+
+def _label(state: State, change: changes.Label) -> None:
+    call = state.calls[change.call_id]
+    call.labels = [*call.labels, *change.labels]
+
+
+def _stop_after(state: State, change: changes.StopAfter) -> None:
+    state.calls[change.call_id].stop = change.decision
 
 
 def _fail(state: State, change: changes.Fail) -> None:
@@ -419,6 +443,8 @@ def _instruct(state: State, change: changes.Instruct) -> None:
 
 def _extend(state: State, change: changes.Extend) -> None:
     added = change.messages
+    new = [change.keep + index for index, message in enumerate(added) if transcript.is_users_own(message)]
+    state.prompts = [*(index for index in state.prompts if index < change.keep), *new]
     if change.keep < len(state.messages):
         before, added = state.messages, [*state.messages[: change.keep], *added]
         state.mends = mending.carried_over(state.mends, before, added)
@@ -459,6 +485,8 @@ def _index(state: State, content: Any) -> None:
 
 _CHANGES: dict[type, Callable[[State, Any], None]] = {
     changes.Decided: _decided,
+    changes.Shadowed: _shadowed,
+    changes.End: _end,
     changes.Abort: _abort,
     changes.Govern: _govern,
     changes.Price: _price,
@@ -477,6 +505,9 @@ _CHANGES: dict[type, Callable[[State, Any], None]] = {
     changes.Refuse: _refuse,
     changes.Begin: _begin,
     changes.Succeed: _succeed,
+    changes.Label: _label,
+    changes.StopAfter: _stop_after,
+    changes.Matched: lambda state, change: None,
     changes.Fail: _fail,
     changes.Note: _note,
     changes.Settle: _settle,

@@ -2,40 +2,42 @@
 
 import re
 import zlib
+from collections.abc import Collection
 from contextlib import suppress
 
 from msgspec.structs import replace
 
 from policyloop.cel import CelError
-from policyloop.checks.content import Content, capped_content, of_type, text_of
+from policyloop.checks.content import capped_content, text_of
 from policyloop.checks.fault import Fault
 from policyloop.checks.fingerprint import digest, value_at
 from policyloop.checks.violation import as_text
-from policyloop.core import budget
+from policyloop.core import budget, reading, results
 from policyloop.core.call import MAY_HAVE_LANDED, Call
-from policyloop.core.changes import Admit, Begin, Close, Drop, Fail, Refuse, Settle, Succeed, Withdraw
+from policyloop.core.changes import Admit, Begin, Close, Drop, Fail, Label, Refuse, Settle, Succeed, Withdraw
 from policyloop.core.events import AttemptDue, CallDeferred, CallDropped, CallEnded, HostAnswered, Raised, Returned
 from policyloop.core.rules import Evaluation
 from policyloop.core.setup import Setup
 from policyloop.policy import ToolPolicy
-from policyloop.policy.variables import ErrorFacts, ResultFacts
+from policyloop.policy.variables import ErrorFacts
 
 
-def cleaned(setup: Setup, text: str, limit: int) -> str:
+def cleaned(setup: Setup, text: str, limit: int, kinds: Collection[str] = ()) -> str:
+    text = text_of(setup.redact(text, kinds))
     # A history that comes with no state is read by this line, so an error that quotes it must not start a line with it.
     return setup.clean(text, limit).replace(f"\n{MAY_HAVE_LANDED}", f" {MAY_HAVE_LANDED}")
 
 
-def error_facts(setup: Setup, fault: Fault, limit: int) -> ErrorFacts:
+def error_facts(setup: Setup, fault: Fault, limit: int, kinds: Collection[str] = ()) -> ErrorFacts:
     """A fault as an event may hold it. Nothing that has not been scrubbed enters a journal."""
     return ErrorFacts(
         fault.kind,
         fault.type,
         fault.status,
         setup.clean(fault.code, limit),
-        cleaned(setup, fault.message.strip(), limit) or fault.type or "The call failed.",
+        cleaned(setup, fault.message.strip(), limit, kinds) or fault.type or "The call failed.",
         setup.clean(fault.field, limit),
-        setup.clean(fault.value, limit),
+        cleaned(setup, fault.value, limit, kinds),
         fault.transient,
         retry_after_seconds=fault.retry_after,
     )
@@ -55,9 +57,11 @@ def on_attempt_due(ev: Evaluation, event: AttemptDue) -> None:
 
 
 def on_returned(ev: Evaluation, event: Returned) -> None:
-    call, content = ev.state.calls[event.call_id], event.content or ""
+    call = ev.state.calls[event.call_id]
     policy = ev.setup.policy_of(call.tool)
-    bindings = ev.about_call(call, result=_result(content)) if policy.failed_when or policy.fingerprint.result else {}
+    content = ev.setup.redact(event.content or "", policy.redact)
+    is_read_by_policy = policy.failed_when or policy.fingerprint.result or policy.result_rules or policy.shadow_rules
+    bindings = ev.about_call(call, result=results.facts_of(content)) if is_read_by_policy else {}
     if policy.failed_when and ev.value("failed_when", policy.failed_when, bindings, call, False):
         fault = Fault(message=text_of(content))
         _fail(ev, call, policy, error_facts(ev.setup, fault, policy.max_result_chars), "")
@@ -69,16 +73,13 @@ def on_returned(ev: Evaluation, event: Returned) -> None:
         novelty = digest(ev.value("fingerprint.result", policy.fingerprint.result, bindings, call, kept))[:16]
     elif call.effect == "read" or call.is_likely_read or _host_is_told_it_reads(ev, call):
         novelty = f"{zlib.crc32(kept.encode()):x}" if isinstance(kept, str) else digest(kept)[:16]
-    ev.add(Succeed(call.id, kept, novelty))
+    if bindings and results.follow(ev, call, results.matches(ev, call, policy, bindings, event.matched), bindings):
+        kept = results.WITHHELD
+    ev.add(Succeed(call.id, kept, novelty, is_partial=kept != content))
 
 
 def _host_is_told_it_reads(ev: Evaluation, call: Call) -> bool:
     return ev.run.scope == "calls" and ev.setup.signature(call.tool).claimed_effect == "read"
-
-
-def _result(content: Content) -> ResultFacts:
-    texts = [block["text"] for block in of_type("text", content)]
-    return ResultFacts(text_of(content), texts[-1] if len(texts) > 1 else "")
 
 
 def on_raised(ev: Evaluation, event: Raised) -> None:
@@ -111,8 +112,10 @@ def on_call_ended(ev: Evaluation, event: CallEnded) -> None:
     call = ev.state.calls[event.call_id]
     if call.error and call.status in ("invalid", "failed"):
         _feed_back(ev, call, call.error)
-    # Where the messages are not kept, a read's result is not either.
-    ev.add(Settle(call.id, keeps_content=ev.run.scope != "calls"))
+    if call.stop:
+        ev.end_with(call.stop)
+    # Where the messages are not kept, a result is kept only for the rules.
+    ev.add(Settle(call.id, keeps_content=ev.run.scope != "calls" or ev.policy.reads_results))
 
 
 def _feed_back(ev: Evaluation, call: Call, error: ErrorFacts) -> None:
@@ -123,6 +126,7 @@ def _feed_back(ev: Evaluation, call: Call, error: ErrorFacts) -> None:
     bindings = ev.about_call(call, error=error)
     if error.outcome_unknown and policy.on_unknown != "warn":
         ev.hint("outcome-unknown", call, error)
+    ev.shadow(policy.shadow_rules, "tool_error", bindings, call)
     match = ev.first_match(policy.error_rules, bindings, call)
     if match:
         ev.follow(match, bindings, call, error)
@@ -165,6 +169,8 @@ def on_host_answered(ev: Evaluation, event: HostAnswered) -> None:
     told = event.call
     if told.status != "not_run":
         ev.add(Admit(told.id))
+        ev.add(Begin(told.id))
+        ev.add(Label(told.id, reading.labels_of(ev, ev.state.calls[told.id], told)))
     if told.status == "ok":
         ev.add(Succeed(told.id, told.content))
     else:

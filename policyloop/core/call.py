@@ -42,6 +42,7 @@ class Call(Struct, kw_only=True, omit_defaults=True):
     is_polling: bool = False
     fingerprint: str = ""
     identity: Identity | None = None
+    labels: list[str] = []  # they join the chat's if it runs
 
     status: CallStatus = "new"
     is_due: bool = False  # its turn to run has come, so later calls see it in `run.history`
@@ -60,6 +61,7 @@ class Call(Struct, kw_only=True, omit_defaults=True):
     novelty: str = ""  # a success is progress unless the run has seen this before
     error: ErrorFacts | None = None
     other_errors: list[ErrorFacts] = []  # `error` again, about each further violation of the schema
+    stop: Decision | None = None  # a rule on its result ends the run, once the call has ended
     advice: str = ""  # the hint of the tool's own `ToolError`
     notes: list[str] = []
     decisions: list[Decision] = []  # kept here until the turn closes, so that a faster read does not change their order
@@ -109,6 +111,7 @@ class Call(Struct, kw_only=True, omit_defaults=True):
             effect=self.effect,
             fingerprint=self.fingerprint,
             identity=self.identity,
+            labels=self.labels if self.attempt or self.status == "ok" else [],
             content=self.content if self.status == "ok" else None,
             idempotency_key=self.idempotency_key,
             claim=self.claim,

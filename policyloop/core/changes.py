@@ -22,6 +22,18 @@ class Decided(_Change, frozen=True):
     ends_run: bool = False
 
 
+class Shadowed(_Change, frozen=True):
+    """What a shadow rule or a shadow policy would have decided."""
+
+    decision: Decision
+
+
+class End(_Change, frozen=True):
+    """An earlier decision ends the run now."""
+
+    decision: Decision
+
+
 class Abort(_Change, frozen=True):
     """The run was set up wrongly. Its error is raised, and nothing is stored."""
 
@@ -73,6 +85,8 @@ class Take(_Change, frozen=True):
 class Correct(_Change, frozen=True):
     """A final reply is sent back to the model."""
 
+    hint: str
+
 
 class Conclude(_Change, frozen=True):
     """The run's answer. With None, the engine writes a summary itself."""
@@ -92,6 +106,7 @@ class Read(_Change, frozen=True):
     is_likely_read: bool = False
     is_polling: bool = False
     errors: list[ErrorFacts] = []  # why it is invalid
+    labels: list[str] = []
 
 
 class Ask(_Change, frozen=True):
@@ -131,6 +146,23 @@ class Succeed(_Change, frozen=True):
     call_id: str
     content: Content
     novelty: str = ""
+    is_partial: bool = False  # it was cut or withheld, after the rules saw it
+
+
+class Label(_Change, frozen=True):
+    call_id: str
+    labels: list[str]
+
+
+class StopAfter(_Change, frozen=True):
+    call_id: str
+    decision: Decision
+
+
+class Matched(_Change, frozen=True):
+    """The rules that matched a result. It changes nothing, and tells a replay what it cannot find out."""
+
+    rules: list[str]
 
 
 class Fail(_Change, frozen=True):
@@ -196,6 +228,8 @@ class Forget(_Change, frozen=True):
 
 Change = (
     Decided
+    | Shadowed
+    | End
     | Abort
     | Govern
     | Price
@@ -212,6 +246,9 @@ Change = (
     | Refuse
     | Begin
     | Succeed
+    | Label
+    | StopAfter
+    | Matched
     | Fail
     | Note
     | Settle

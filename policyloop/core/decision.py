@@ -3,7 +3,20 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-Action = Literal["retry", "feedback", "warn", "ask", "summarize", "trip", "complete", "truncate", "skip"]
+Action = Literal[
+    "retry",
+    "feedback",
+    "warn",
+    "ask",
+    "rewrite",
+    "label",
+    "withhold",
+    "summarize",
+    "trip",
+    "complete",
+    "truncate",
+    "skip",
+]
 Status = Literal["completed", "summarized", "truncated", "tripped", "paused"]
 
 # How a run ends, by the action that ended it.

@@ -71,6 +71,7 @@ class Learnt(_Event, frozen=True):
 
     calls: list[Past]
     are_earlier: bool = False
+    words: list[str] = []  # what people said to the parent
 
 
 class Told(Struct, frozen=True, omit_defaults=True):
@@ -82,6 +83,8 @@ class Told(Struct, frozen=True, omit_defaults=True):
     status: Literal["ok", "failed", "unknown", "not_run"]
     content: Content = ""
     is_outage: bool = True  # for an unknown outcome
+    labels: list[str] | None = None  # None if the host has not kept them: then the policy is asked again
+    at: float | None = None
 
 
 class Recalled(_Event, frozen=True):
@@ -171,6 +174,7 @@ class TwinFound(_Event, frozen=True):
 class Returned(_Event, frozen=True):
     call_id: str
     content: Content | None = None  # None only where a letter has it among its messages
+    matched: list[str] | None = None  # for the trace: the rules that matched a result which was not kept whole
 
 
 class Raised(_Event, frozen=True):

@@ -1,8 +1,7 @@
 """What a chat remembers of its calls. All of it follows from the list of past calls, which sub-agents share."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-from policyloop.checks.content import Content
 from policyloop.policy.variables import Effect, PastCall
 
 
@@ -30,11 +29,12 @@ class Past(PastCall, omit_defaults=True):
     effect: Effect = "write"
     fingerprint: str = ""
     identity: Identity | None = None  # a read has none
-    content: Content | None = None  # the result of a call that succeeded, if it is known
+    labels: list[str] = field(default_factory=list)
     idempotency_key: str = ""
     claim: Claim | None = None
     is_likely_read: bool = False
     is_outage: bool = False  # its outcome is unknown because of a timeout, an outage or an interruption
+    is_server: bool = False  # the API ran it
     is_twin: bool = False  # another branch of the chat made it
     is_inherited: bool = False  # a sub-agent learnt of it from its parent
     is_in_messages: bool = False  # only while it is serialised: `content` is left out, as a message has it
@@ -47,6 +47,7 @@ class Past(PastCall, omit_defaults=True):
 
 class Memory(Struct, omit_defaults=True):
     history: list[Past] = []
+    labels: list[str] = []
     unknown_writes: list[Past] = []
     to_check: list[str] = []  # the ids of those made since the user's last message, by this run or its sub-agents
     last_write: Past | None = None  # it succeeded, and no other write or user message has come since
@@ -57,6 +58,8 @@ class Memory(Struct, omit_defaults=True):
 
     def remember(self, past: Past) -> None:
         self.history.append(past)
+        if past.labels:
+            self.labels = list(dict.fromkeys([*self.labels, *past.labels]))
         if past.outcome_unknown:
             self.unknown_writes.append(past)
             if not (past.is_twin or past.is_inherited):
@@ -98,6 +101,7 @@ class Memory(Struct, omit_defaults=True):
         if len(kept) == len(self.history):
             return self
         memory = Memory.of(kept[::-1])
+        memory.labels = self.labels
         memory.claims = dict(list(self.claims.items())[-count:])  # the store keeps a claim for longer
         return memory
 

@@ -11,6 +11,7 @@ from policyloop.core.call import Call
 from policyloop.core.changes import HearUser, Read, Remember
 from policyloop.core.events import CallAdded, Recalled, Told
 from policyloop.core.memory import Past
+from policyloop.core.results import facts_of
 from policyloop.core.rules import Evaluation
 from policyloop.policy import ToolPolicy
 from policyloop.policy.variables import ErrorFacts, ErrorKind
@@ -27,42 +28,70 @@ _NOT_RUN = {
 
 def read(ev: Evaluation, call_id: str, tool: str, written: Any, known_errors: Sequence[ErrorFacts] = ()) -> None:
     stop_reason = ev.state.reply.stop_reason if ev.state.reply else "tool_use"
-    policy = ev.setup.policy_of(tool)
-    call = Call(id=call_id, tool=tool, turn=ev.turn, written=written, effect=policy.effect)
-    hint = ""
-    if stop_reason in _NOT_RUN:
-        message, hint = _NOT_RUN[stop_reason]
+    message, hint = _NOT_RUN.get(stop_reason, ("", ""))
+    if message:
         errors = [ErrorFacts("invalid_input", message=message)]
+        call = _described(ev, call_id, tool, written)
+        call.fingerprint = writes.fingerprint_of(ev, call, ev.setup.policy_of(tool))
     else:
-        errors = _validate(ev, call, policy)
+        call, errors = understood(ev, call_id, tool, written)
     errors = list(known_errors) or errors
-    call.fingerprint = writes.fingerprint_of(ev, call, policy)
-    is_write = policy.effect != "read" and not errors
-    ev.add(
-        Read(
-            call_id,
-            call.fingerprint,
-            policy.effect,
-            writes.identity_of(ev, call, policy) if is_write else None,
-            None if call.given is written else call.given,
-            None if call.input == call.given else call.input,
-            policy.is_likely_read,
-            policy.polling,
-            errors,
-        )
-    )
+    ev.add(change_for(call, written, errors))
     if hint:
         ev.hint(hint, call, errors[0])
+
+
+def understood(ev: Evaluation, call_id: str, tool: str, written: Any) -> tuple[Call, list[ErrorFacts]]:
+    """A call with this input, and one error for each way in which it is invalid."""
+    call, policy = _described(ev, call_id, tool, written), ev.setup.policy_of(tool)
+    errors = _validate(ev, call, policy)
+    call.fingerprint = writes.fingerprint_of(ev, call, policy)
+    if call.effect != "read" and not errors:
+        call.identity = writes.identity_of(ev, call, policy)
+    return call, errors
+
+
+def _described(ev: Evaluation, call_id: str, tool: str, written: Any) -> Call:
+    policy = ev.setup.policy_of(tool)
+    return Call(
+        id=call_id,
+        tool=tool,
+        turn=ev.turn,
+        written=written,
+        effect=policy.effect,
+        is_likely_read=policy.is_likely_read,
+        is_polling=policy.polling,
+        labels=list(policy.labels),
+    )
+
+
+def change_for(call: Call, written: Any, errors: list[ErrorFacts]) -> Read:
+    return Read(
+        call.id,
+        call.fingerprint,
+        call.effect,
+        call.identity,
+        None if call.given is written else call.given,
+        None if call.input == call.given else call.input,
+        call.is_likely_read,
+        call.is_polling,
+        errors,
+        call.labels,
+    )
 
 
 def _validate(ev: Evaluation, call: Call, policy: ToolPolicy) -> list[ErrorFacts]:
     """Fills in the call's `given` and `input`. Returns one error for each violation."""
     signature, tools = ev.setup.signature(call.tool), ev.setup.tools
+    if not policy.allow:  # it will be refused, and the model need not hear how to call it
+        call.given = call.input = call.written if isinstance(call.written, dict) else {}
+        return []
     given, violations = signature.schema.check(call.written) if signature.schema else (call.written, [])
     if isinstance(given, dict):
         call.given = call.input = given
     if tools is not None and call.tool not in tools:
-        return _errors(ev, policy, "unknown_tool", _no_such_tool(call.tool, list(tools)))
+        offered = [name for name in tools if ev.setup.policy_of(name).allow]
+        return _errors(ev, policy, "unknown_tool", _no_such_tool(call.tool, offered))
     if not violations and not isinstance(given, dict):
         return _errors(ev, policy, "invalid_input", f"The input must be an object, and is {as_json(given)}.")
     # A person must not be asked about a call that the tool's own validators would then reject.
@@ -113,12 +142,12 @@ def on_recalled(ev: Evaluation, event: Recalled) -> None:
 
 def _past(ev: Evaluation, told: Told, run_id: str) -> Past:
     policy = ev.setup.policy_of(told.tool)
-    call = Call(id=told.id, tool=told.tool, turn=0, written=told.input, effect=policy.effect)
+    call = _described(ev, told.id, told.tool, told.input)
+    call.attempt = int(told.status != "not_run")
     if isinstance(told.input, dict):
         defaults = ev.setup.signature(told.tool).defaults
         call.given = told.input
         call.input = filled(told.input, defaults, defaults) if defaults else told.input
-    call.is_likely_read = policy.is_likely_read
     if told.status == "ok":
         call.status, call.content = "ok", told.content
     elif told.status == "unknown":
@@ -127,4 +156,14 @@ def _past(ev: Evaluation, told: Told, run_id: str) -> Past:
         # A failure to evaluate the fingerprint was recorded when the call was made.
         call.fingerprint = writes.fingerprint_of(Evaluation(ev.setup, ev.state, ev.at), call, policy)
         call.identity = writes.identity_of(ev, call, policy)
-    return call.past(run_id, ev.at)
+    call.labels += labels_of(ev, call, told)
+    return call.past(run_id, ev.at if told.at is None else told.at)
+
+
+def labels_of(ev: Evaluation, call: Call, told: Told) -> list[str]:
+    """The labels that rules gave a result. If its host has not kept them, the rules are tried again."""
+    rules = [rule for rule in ev.setup.policy_of(call.tool).result_rules if rule.action == "label"]
+    if told.labels is not None or told.status != "ok" or not rules:
+        return told.labels or []
+    bindings = ev.about_call(call, result=facts_of(told.content))
+    return [label for rule in rules if ev.match(rule, bindings) for label in rule.labels]

@@ -2,13 +2,16 @@
 
 from policyloop.checks.content import Json, blocks_of, of_type, text_of
 from policyloop.checks.markup import tools_written
-from policyloop.core import budget, mending, transcript
-from policyloop.core.changes import Abort, Close, Conclude, Correct, Instruct, Mend, Take
+from policyloop.core import budget, mending, server_calls, transcript
+from policyloop.core.apply import apply_change
+from policyloop.core.changes import Abort, Close, Conclude, Correct, Instruct, Mend, Remember, Take
 from policyloop.core.decision import Action
 from policyloop.core.events import Replied, RequestFailed
 from policyloop.core.rules import Evaluation
+from policyloop.core.setup import Bindings
 from policyloop.core.state import Run, State
-from policyloop.policy.variables import CallFacts, ErrorFacts, ToolFacts
+from policyloop.policy import Template
+from policyloop.policy.variables import AnswerFacts, CallFacts, ErrorFacts, ToolFacts
 
 _FINAL = ("end_turn", "stop_sequence")
 _GOES_ON = ("pause_turn", "compaction")
@@ -41,17 +44,20 @@ def on_replied(ev: Evaluation, event: Replied) -> None:
         return
     ev.turn += 1
     ev.add(Take(content, reason))
+    server_calls.take_in(ev, content)
     if has_calls and reason in ("tool_use", "max_tokens", *_FINAL):
         return  # the turn stays open for its calls
     ev.add(Close(unanswered=f"The call was not run, because the reply stopped with {reason}." if has_calls else ""))
+    if reason in _GOES_ON or ev.ending:
+        return
     if reason in _FINAL:
         _finish(ev, reason, text)
-    elif reason not in _GOES_ON:
+    elif _ENDS.get(reason, ("trip",))[0] == "trip" or _passes(ev, text, may_correct=False):
         _end(ev, reason, text)
 
 
 def _take_summary(ev: Evaluation, content: list[Json], reason: str, text: str) -> None:
-    if text.strip() and reason in (*_FINAL, "max_tokens"):
+    if text.strip() and reason in (*_FINAL, "max_tokens") and _passes(ev, text, may_correct=False):
         ev.add(Take(content, reason, is_summary=True))
         ev.add(Close())
         ev.add(Conclude(text))
@@ -65,29 +71,59 @@ def _finish(ev: Evaluation, reason: str, text: str) -> None:
     tools = ev.setup.tools or ()
     if any(name in tools for name in tools_written(text)):
         why = "The model wrote a tool call as text, so it was not run."
-        if not _correct(ev, "model.call_as_text", why, "call-as-text"):
+        if not _correct(ev, "model.call_as_text", why, ev.policy.hints["call-as-text"]):
             ev.decide("trip", "model.call_as_text", why)
         return
     if not text.strip() and reason == "end_turn" and ev.turn > 1:
         why = "The model's last reply was empty."
-        if not ev.run.corrections and _correct(ev, "model.empty_reply", why, "empty-reply"):
+        if not ev.run.corrections and _correct(ev, "model.empty_reply", why, ev.policy.hints["empty-reply"]):
             return
         text = last_words(ev.state)  # it may have answered beside its last call
         if not text:
             ev.decide("summarize", "model.empty_reply", why)
             return
-    _end(ev, reason, text)
+    if _passes(ev, text, may_correct=True):
+        _end(ev, reason, text)
 
 
-def _correct(ev: Evaluation, rule: str, reason: str, hint_name: str) -> bool:
-    """Send a final reply back to the model, if that is in our hands. Returns whether it is sent back."""
-    if ev.run.scope != "loop" or ev.run.corrections >= ev.policy.model.max_corrections:
+def _passes(ev: Evaluation, text: str, *, may_correct: bool) -> bool:
+    """Try the `finish` rules on an answer. One that they refuse is sent back, or else never reaches the user."""
+    if not (ev.policy.finish_rules or ev.policy.shadow_rules):
+        return True
+    seen = Evaluation(ev.setup, _with_server_calls(ev), ev.at)
+    seen.turn = ev.turn
+    bindings = {**seen.about_run(), "answer": AnswerFacts(text)}
+    ev.shadow(ev.policy.shadow_rules, "finish", bindings)
+    match = ev.first_match(ev.policy.finish_rules, bindings)
+    if match is None:
+        return True
+    rule = match.rule
+    if rule.action == "feedback" and ev.run.wants_summary:
+        ev.decide("skip", rule.id, f"The model's summary is not used. {match.reason}")
+    elif rule.action == "trip" or match.failure or not may_correct:
+        ev.decide("trip", rule.id, match.reason, dlq=rule.dlq)
+    elif not _correct(ev, rule.id, match.reason, rule.hint, bindings):
+        ev.decide("trip", rule.id, f"The model did not correct its answer. {match.reason}")
+    return False
+
+
+def _with_server_calls(ev: Evaluation) -> State:
+    """The server calls of a reply came before its answer, so a rule on the answer must see them."""
+    made = [change for change in ev.changes if isinstance(change, Remember)]
+    state = ev.state.fork() if made else ev.state
+    for change in made:
+        apply_change(state, change)
+    return state
+
+
+def _correct(ev: Evaluation, rule: str, reason: str, template: Template | None, seen: Bindings | None = None) -> bool:
+    """Send a final reply back to the model, if there is room for another turn. Returns whether it is sent back."""
+    if ev.run.corrections >= ev.policy.model.max_corrections or budget.blocks_turn(ev, 0):
         return False
-    if budget.blocks_turn(ev, 0):
-        return False
-    hint = ev.render(ev.policy.hints[hint_name], ev.about_run()) or "Go on."
+    hint = ev.render(template, seen or ev.about_run()) if template else ""
+    hint = hint or f"Your answer was not accepted. {reason}"
     ev.decide("feedback", rule, reason, hint=hint)
-    ev.add(Correct())
+    ev.add(Correct(hint))
     ev.add(Instruct(hint))
     return True
 

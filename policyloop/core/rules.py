@@ -2,15 +2,21 @@
 
 import zlib
 from collections.abc import Iterable
+from datetime import UTC, datetime
+from functools import partial
 from typing import Any, NamedTuple
 
-from policyloop.cel import CelError, Program
-from policyloop.checks.content import capped, sendable
+from msgspec.structs import replace
+
+from policyloop.cel import TRUSTED, CelError, Program
+from policyloop.checks.content import Json, capped, sendable
 from policyloop.core.call import Call
-from policyloop.core.changes import Change, Decided, Hold, Note
+from policyloop.core.changes import Change, Decided, End, Hold, Note, Shadowed
 from policyloop.core.decision import ENDINGS, Action, Decision
+from policyloop.core.memory import Past
 from policyloop.core.setup import Bindings, Setup
 from policyloop.core.state import State
+from policyloop.core.trust import is_trusted
 from policyloop.policy import RetryClass, Rule, Template
 from policyloop.policy.variables import CallFacts, ErrorFacts, Repeats, RunFacts, ToolFacts
 
@@ -23,6 +29,10 @@ class Match(NamedTuple):
 
     rule: Rule
     failure: str = ""
+
+    @property
+    def reason(self) -> str:
+        return self.failure or self.rule.reason or f"The rule {self.rule.id} matched."
 
 
 class Backoff(NamedTuple):
@@ -51,16 +61,40 @@ class Evaluation:
 
     # What expressions see.
 
-    def about_run(self) -> Bindings:
-        run = self.run
-        past: list[Any] = self.state.memory.history
+    def about_run(self, beside: Call | None = None) -> Bindings:
+        run, memory, policy = self.run, self.state.memory, self.policy
+        history: list[Any] = self._history(beside) if policy.reads_history else memory.history
         facts = RunFacts(
-            self.turn, run.tool_calls, run.total_tokens, run.context_tokens, run.depth, past, self.seconds, run.dollars
+            self.turn,
+            run.tool_calls,
+            run.total_tokens,
+            run.context_tokens,
+            run.depth,
+            history,
+            self.seconds,
+            run.dollars,
+            memory.labels,
         )
-        return {"run": facts, "context": run.context, "params": self.policy.params}
+        bindings = {"run": facts, "context": run.context, "params": policy.params}
+        if policy.reads_more:
+            facts.prompt = self.state.prompt
+            bindings.update(self.setup.places, now=datetime.fromtimestamp(self.at, UTC))
+            bindings[TRUSTED] = partial(is_trusted, self.state)
+        return bindings
 
-    def about_call(self, call: Call, **more: Any) -> Bindings:
-        bindings = self.about_run()
+    def _history(self, beside: Call | None) -> list[Past]:
+        history = self.state.memory.history
+        if beside:
+            under_way = [call for call in self.state.calls.values() if call.is_due and not call.is_settled]
+            others = [call.past_so_far(self.at) for call in under_way if call.id != beside.id]
+            history = [*history, *others] if others else history
+        if self.policy.reads_ages:
+            return [replace(past, seconds_ago=round(self.at - past.at, 6)) for past in history]
+        return history
+
+    def about_call(self, call: Call, *, beside: bool = False, **more: Any) -> Bindings:
+        """With `beside`, the calls that are under way are in `run.history`, as calls that have not succeeded yet."""
+        bindings = self.about_run(call if beside else None)
         bindings["tool"] = ToolFacts(call.tool, call.effect)
         bindings["call"] = CallFacts(call.id, call.input, call.attempt, call.fingerprint, call.prior_failures)
         bindings.update(more)
@@ -80,18 +114,40 @@ class Evaluation:
         **fields: Any,
     ) -> Decision:
         """Record a decision. The first that ends the run stands, unless a trip comes after it."""
+        decision = self._decision(action, rule, reason, call, error, fields)
+        ends_run = may_end and action in ENDINGS and self._overrules(action)
+        self.add(Decided(decision, ends_run))
+        if ends_run:
+            self._ended(decision)
+        return decision
+
+    def end_with(self, decision: Decision) -> None:
+        """End the run by a decision that was recorded earlier."""
+        if self._overrules(decision.action):
+            self.add(End(decision))
+            self._ended(decision)
+
+    def _ended(self, decision: Decision) -> None:
+        self.ending = decision
+        if self.run.scope == "calls":
+            self.add(Hold("", decision, self.at + self.policy.mcp.idle_reset))
+
+    def _decision(
+        self, action: Action, rule: str, reason: str, call: Call | None, error: ErrorFacts | None, fields: Json
+    ) -> Decision:
         if call:
             fields = {"tool": sendable(call.tool), "call_id": call.id, "attempt": call.attempt, **fields}
         if error:
             fields.update(kind=error.kind, error=capped(error.message, _MAX_ERROR_CHARS))
-        decision = Decision(action, rule, sendable(reason), call.turn if call else self.turn, **fields)
-        ends_run = may_end and action in ENDINGS and self._overrules(action)
-        if ends_run:
-            self.ending = decision
-        self.add(Decided(decision, ends_run))
-        if ends_run and self.run.scope == "calls":
-            self.add(Hold("", decision, self.at + self.policy.mcp.idle_reset))
-        return decision
+        return Decision(action, rule, sendable(reason), call.turn if call else self.turn, **fields)
+
+    def shadow(self, rules: Iterable[Rule], on: str, bindings: Bindings, call: Call | None = None) -> None:
+        """Record each shadow rule of this event that matches. Nothing else comes of it."""
+        for rule in rules:
+            match = self.match(rule, bindings) if rule.on == on else None
+            if match:
+                action = "skip" if match.failure else rule.action
+                self.add(Shadowed(self._decision(action, rule.id, match.reason, call, bindings.get("error"), {})))
 
     def _overrules(self, action: Action) -> bool:
         return self.ending is None or (action == "trip" and self.ending.action != "trip")
@@ -106,23 +162,28 @@ class Evaluation:
         bindings: Bindings,
         call: Call | None = None,
         error: ErrorFacts | None = None,
+        *,
         hinted: Call | None = None,
-    ) -> None:
-        """Record what a rule decided, and add its hint to the result of `call`, or else of `hinted`."""
-        rule, failure = match
-        hinted = call or hinted
-        action = "feedback" if failure and rule.on == "tool_call" else rule.action
-        hint = ""
-        if rule.hint and hinted and not failure:
-            hint = self.render(rule.hint, bindings, call)
+        action: Action | None = None,
+        may_end: bool = True,
+        has_result: bool = True,
+    ) -> Decision:
+        """Record what a rule decided, and add its hint to the result of `call`, or else of `hinted`.
+
+        `action` is what is done in place of the rule's own, if that could not be evaluated.
+        """
+        rule, action = match.rule, action or match.rule.action
+        hinted = (call or hinted) if has_result else None
+        hint = self.render(rule.hint, bindings, call) if rule.hint and hinted and not match.failure else ""
         if hint and hinted:
             self.add(Note(hinted.id, hint))
-        reason = failure or rule.reason or f"The rule {rule.id} matched."
         # A host that shows only its calls is sound without the one that it repeats, so the others may go on.
         holds_call = self.run.scope == "calls" and action in STOPS and self._is_about_repeats(rule, bindings)
-        decision = self.decide(action, rule.id, reason, call, error, may_end=not holds_call, hint=hint, dlq=rule.dlq)
+        may_end = may_end and not holds_call
+        decision = self.decide(action, rule.id, match.reason, call, error, may_end=may_end, hint=hint, dlq=rule.dlq)
         if holds_call and hinted:
             self.add(Hold(hinted.fingerprint, decision, self.at + self.policy.mcp.idle_reset))
+        return decision
 
     def _is_about_repeats(self, rule: Rule, bindings: Bindings) -> bool:
         if rule.reads("repeats"):
@@ -137,30 +198,35 @@ class Evaluation:
 
     # Expressions. One that cannot be evaluated fails safe, and is recorded.
 
+    def match(self, rule: Rule, bindings: Bindings) -> Match | None:
+        holds = self._holds(rule, bindings)
+        if isinstance(holds, CelError):
+            return Match(rule, self.failure(holds))
+        return Match(rule) if holds else None
+
     def first_match(self, rules: Iterable[Rule], bindings: Bindings, call: Call | None = None) -> Match | None:
         broken: Match | None = None
         for rule in rules:
             if broken and rule.action not in STOPS:
                 break
-            holds = self._holds(rule, bindings)
-            if holds is True:
-                return Match(rule)
-            if holds is False:
+            match = self.match(rule, bindings)
+            if match is None:
                 continue
-            failure = self._failure(holds)
-            if rule.on == "turn" and rule.action in STOPS:
-                return Match(rule, failure)
-            if rule.on == "tool_call":
-                broken = broken or Match(rule, failure)  # the call is refused, unless a later rule stops the run
+            if not match.failure:
+                return match
+            if rule.action == "warn" or rule.on == "tool_error":  # nothing is let through by passing over it
+                self.decide("skip", rule.id, match.failure, call, bindings.get("error"))
+            elif rule.on == "tool_call":
+                broken = broken or match  # the call is refused, unless a later rule stops the run
             else:
-                self.decide("skip", rule.id, failure, call, bindings.get("error"))
+                return match
         return broken
 
     def render(self, template: Template, bindings: Bindings, call: Call | None = None) -> str:
         try:
             text = template.render(bindings).strip()
         except CelError as error:
-            self.decide("skip", f"hints.{template.name}", self._failure(error), call, bindings.get("error"))
+            self.decide("skip", f"hints.{template.name}", self.failure(error), call, bindings.get("error"))
             return ""
         return text if text == template.source else sendable(self.setup.scrub(text))
 
@@ -169,7 +235,7 @@ class Evaluation:
         try:
             return program.evaluate(bindings)
         except CelError as error:
-            self.decide("skip", f"tools.{name}", self._failure(error), call)
+            self.decide("skip", f"tools.{name}", self.failure(error), call)
             return default
 
     def backoff(
@@ -180,7 +246,7 @@ class Evaluation:
         for retry in classes:
             holds = self._holds(retry, bindings)
             if isinstance(holds, CelError):
-                self.decide("skip", f"retry.{retry.name}", self._failure(holds), call, error if call else None)
+                self.decide("skip", f"retry.{retry.name}", self.failure(holds), call, error if call else None)
             elif holds:
                 if attempt >= retry.max_attempts or error.retry_after_seconds > retry.max_backoff:
                     return None
@@ -197,7 +263,7 @@ class Evaluation:
             self.setup.trace(rule, bindings, holds)
         return holds
 
-    def _failure(self, error: CelError) -> str:
+    def failure(self, error: Exception) -> str:
         return f"The expression could not be evaluated: {self.setup.clean(str(error), _MAX_ERROR_CHARS)}"
 
 

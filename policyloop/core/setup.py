@@ -1,11 +1,11 @@
 """All that a decision may depend on, besides the state and the event."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from policyloop.cel import CelError
-from policyloop.checks.content import Json, capped
+from policyloop.checks.content import Content, Json, capped
 from policyloop.checks.schema import InputSchema
 from policyloop.checks.violation import Violation
 from policyloop.core.usage import Price
@@ -42,7 +42,9 @@ class Setup:
     tools: Mapping[str, Signature] | None  # with None, every name and every input is valid
     scrub: Callable[[str], str]
     price: Price
+    redact: Callable[[Content, Collection[str]], Content]  # hides these kinds of data
     trace: Trace | None = None
+    places: Mapping[str, str] = field(default_factory=dict)  # `cwd` and `home`, from which paths are judged
 
     def signature(self, tool: str) -> Signature:
         return self.tools.get(tool, ANY_INPUT) if self.tools else ANY_INPUT

@@ -7,7 +7,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from policyloop.checks.attachments import Tally
-from policyloop.checks.content import Json
+from policyloop.checks.content import Json, blocks_of, text_of
 from policyloop.core.call import Call
 from policyloop.core.decision import Decision, FailedCall, PendingCall
 from policyloop.core.events import Event, Scope
@@ -73,10 +73,12 @@ class Run(Struct, kw_only=True, omit_defaults=True):
 
     counts: Counts = field(default_factory=Counts)
     decisions: list[Decision] = []
+    shadow_decisions: list[Decision] = []
     failed_calls: list[FailedCall] = []
     failed_requests: int = 0  # in a row
     mends_in_a_row: int = 0
     corrections: int = 0
+    correction: str = ""  # what the model was told of its last reply, if that was sent back
     has_acted: bool = False  # since it was started or resumed; until then an error may be a mistake of set-up
     turn_has_unknown: bool = False
 
@@ -107,6 +109,8 @@ class State(Struct, kw_only=True, omit_defaults=True):
     attachments: Tally = Tally()
     has_server_calls: bool = False
     has_cache_marks: bool = False
+    prompts: list[int] = []  # the indexes of those that the user wrote
+    inherited_words: list[str] = []  # for a sub-agent: what people said to the runs above it
     mends: list[Json] = []  # to the copy of them that is sent
     request: Json = {}  # the API's keywords, less the connection's settings and credentials
     system: Any = None
@@ -121,6 +125,12 @@ class State(Struct, kw_only=True, omit_defaults=True):
     @property
     def questions(self) -> list[PendingCall]:
         return [call.question for call in self.calls.values() if call.question]
+
+    @property
+    def prompt(self) -> str:
+        """The text of the user's latest message."""
+        is_there = self.prompts and self.prompts[-1] < len(self.messages)
+        return text_of(blocks_of(self.messages[self.prompts[-1]]["content"])) if is_there else ""
 
     @property
     def decisions(self) -> list[Decision]:

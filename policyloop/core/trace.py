@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from policyloop.core.changes import Change, Fail, Mend, Read, Succeed, Take
+from policyloop.core.changes import Change, Fail, Matched, Mend, Read, Succeed, Take
 from policyloop.core.events import CallAdded, Event, Recalled, Replied, RequestFailed, Returned, RunStarted, TurnOpened
 from policyloop.core.state import State
 
@@ -27,8 +27,11 @@ def traced(state: State, event: Event, decided: Sequence[Change]) -> Event:
         return event
     if isinstance(event, Returned):
         for change in decided:
+            if isinstance(change, Succeed) and change.content is event.content:
+                return event
             if isinstance(change, Succeed):
-                return event if change.content is event.content else replace(event, content=change.content)
+                matched = [rule for each in decided if isinstance(each, Matched) for rule in each.rules]
+                return replace(event, content=change.content, matched=matched if change.is_partial else None)
             if isinstance(change, Fail):  # by `failed_when`
                 return replace(event, content=change.error.message)
     if isinstance(event, TurnOpened | CallAdded):

@@ -168,6 +168,11 @@ def awaits_server(messages: list[Json]) -> bool:
     return False
 
 
+def is_users_own(message: Json) -> bool:
+    """Whether its text is the user's. Text beside a tool's result may be ours, or the tool's."""
+    return _is_prompt(message) and all(result.get("is_error") for result in of_type("tool_result", message["content"]))
+
+
 def _is_prompt(message: Json) -> bool:
     return message["role"] == "user" and any(block["type"] != "tool_result" for block in blocks_of(message["content"]))
 

@@ -40,6 +40,7 @@ def forget(ev: Evaluation) -> None:
 def _try_rules(ev: Evaluation, calls: list[Call], repeats: Repeats) -> None:
     bindings = ev.about_run()
     bindings["repeats"] = repeats
+    ev.shadow(ev.policy.shadow_rules, "turn", bindings)
     match = ev.first_match(_rules(ev), bindings)
     if match is None or not ev.still_counts(match.rule.action):
         return

@@ -43,6 +43,7 @@ class OpenTelemetry:
         counter = metrics.get_meter("policyloop", version("policyloop"), meter_provider).create_counter
         self.runs = counter("policyloop.runs", "{run}", "Runs that ended.")
         self.decisions = counter("policyloop.decisions", "{decision}", "Decisions of the policy and the engine.")
+        self.shadow_decisions = counter("policyloop.shadow_decisions", "{decision}", "Decisions that changed nothing.")
         self.attempts = counter("policyloop.attempts", "{attempt}", "Attempts of a tool that ended.")
         self._tool_names: set[str] = set()
 
@@ -113,10 +114,14 @@ class _Run:
         elif isinstance(event, Finished):
             self._finished(event.outcome)
 
-    def _decided(self, decision: Decision) -> None:
+    def shadowed(self, decision: Decision) -> None:
+        self._decided(decision, is_shadow=True)
+
+    def _decided(self, decision: Decision, *, is_shadow: bool = False) -> None:
         tool = decision.tool and self._telemetry.label(decision.tool, decision.tool in self._runner.toolbox.signatures)
         labels = {"policyloop.action": decision.action, "policyloop.rule": decision.rule, "gen_ai.tool.name": tool}
-        self._telemetry.decisions.add(1, _given(self._agent | labels))
+        counter = self._telemetry.shadow_decisions if is_shadow else self._telemetry.decisions
+        counter.add(1, _given(self._agent | labels))
         details = {
             "policyloop.turn": decision.turn,
             "gen_ai.tool.call.id": decision.call_id,
@@ -124,7 +129,9 @@ class _Run:
         }
         if self._telemetry.content:  # even a reason can quote an input or an error
             details |= {f"policyloop.{name}": getattr(decision, name) for name in ("reason", "error", "hint")}
-        self._span.add_event("policyloop.decision", _given({**labels, **details}))
+        self._span.add_event(
+            "policyloop.shadow_decision" if is_shadow else "policyloop.decision", _given({**labels, **details})
+        )
 
     def _end_attempt(self, call_id: str, kind: str) -> None:
         if call_id not in self._attempts:

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from policyloop.core import budget, events
 from policyloop.core.memory import Past
+from policyloop.core.trust import said_by_people
 
 if TYPE_CHECKING:
     from policyloop.loop.session import Session
@@ -102,17 +103,19 @@ class ParentLink:
         self._turns, self._calls = run.tree_turns, run.tool_calls
 
     def _tell_child(self, calls: list[Past], *, are_earlier: bool) -> None:
-        news = [replace(past, content=None, is_inherited=True) for past in self._news(calls)]
-        if news:
-            self._child.append(events.Learnt(self._child.now(), news, are_earlier))
+        child = self._child
+        news = [replace(past, is_inherited=True) for past in self._news(calls, child)]
+        words = list(said_by_people(self._parent.state)) if are_earlier and child.policy.reads_results else []
+        if news or words:
+            child.append(events.Learnt(child.now(), news, are_earlier, words))
 
     def _tell_parent(self, calls: list[Past]) -> None:
-        # A sub-agent is there to keep its results out of its parent's chat.
-        news = [replace(past, content=None) for past in self._news(calls)]
+        news = self._news(calls, self._parent)
         if news:
             self._parent.append(events.Learnt(self._parent.now(), news))
 
-    def _news(self, calls: list[Past]) -> list[Past]:
+    def _news(self, calls: list[Past], hearer: Session) -> list[Past]:
+        """A sub-agent is there to keep its results apart, so they pass only to a policy that reads them."""
         news = [past for past in calls if (past.run_id, past.id) not in self._known]
         self._known.update((past.run_id, past.id) for past in news)
-        return news
+        return news if hearer.policy.reads_results else [replace(past, content=None) for past in news]

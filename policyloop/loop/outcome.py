@@ -55,6 +55,7 @@ class Outcome:
     state: Letter = field(repr=False)  # plain JSON, for `previous=` and `resume`
     dead_letter_id: str | None = None
     dead_letter_error: str | None = None
+    shadow_decisions: list[Decision] = field(default_factory=list, repr=False)
 
     @property
     def dead_letter(self) -> Letter | None:
@@ -101,6 +102,7 @@ def outcome_of(state: State, letter: Letter, price: Price, problem: str | None =
         state=letter,
         dead_letter_id=letter["id"] if letter["target"] and not problem else None,
         dead_letter_error=problem,
+        shadow_decisions=list(run.shadow_decisions),
     )
 
 
@@ -132,7 +134,7 @@ def _summary(state: State, ending: Decision) -> str:
     doubted = dict.fromkeys(past.tool for past in state.memory.unknown_writes)
     if doubted:
         lines.append(f"Calls that may or may not have taken effect: {', '.join(doubted)}.")
-    said = last_words(state)
+    said = "" if state.run.corrections else last_words(state)  # a rule may have refused those words
     if said:
         lines.append(f"The model last said: {capped(said, 2000)}")
     return "\n".join(lines)

@@ -4,7 +4,7 @@ import inspect
 import math
 import warnings
 from collections import deque
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import Context, copy_context
 from typing import Protocol
@@ -15,7 +15,7 @@ from policyloop.checks.content import text_of
 from policyloop.checks.scrub import Scrubber
 from policyloop.core import events as core_events
 from policyloop.core.call import Call
-from policyloop.core.changes import Change, Decided, Fail, Succeed, Take
+from policyloop.core.changes import Change, Decided, Fail, Shadowed, Succeed, Take
 from policyloop.core.decision import Decision
 from policyloop.loop.events import AttemptEnded, Event, Listener, Replied, StreamReset
 from policyloop.loop.runtime import Runtime
@@ -34,12 +34,11 @@ class Tracer(Protocol):
         """An attempt is about to run in `context`."""
 
     def hear(self, event: Event) -> None: ...
+    def shadowed(self, decision: Decision) -> None: ...
 
 
 class Reporter:
-    def __init__(
-        self, session: Session, listener: Listener | None, runtime: Runtime, scrubber: Callable[[], Scrubber]
-    ) -> None:
+    def __init__(self, session: Session, listener: Listener | None, runtime: Runtime, scrubber: Scrubber) -> None:
         self.listener = listener
         self.tracer: Tracer | None = None
         self.patience = math.inf  # how long an async listener may take over one event
@@ -78,7 +77,7 @@ class Reporter:
             self.emit(StreamReset())
 
     def warn(self, text: str) -> None:
-        text = f"policyloop, {self._session.state.run.id}: {self._scrubber().text(text)}"
+        text = f"policyloop, {self._session.state.run.id}: {self._scrubber.text(text)}"
         logger.error("{}", text)
         warnings.warn(text, RuntimeWarning, stacklevel=2)
 
@@ -89,6 +88,10 @@ class Reporter:
             if type(change) is Decided:
                 self._log(change.decision)
                 self.emit(change.decision)
+            elif type(change) is Shadowed:
+                self._log(change.decision, is_shadow=True)
+                if self.tracer:
+                    self.tracer.shadowed(change.decision)
 
     def _tell_of_progress(self, event: core_events.Event, changes: Sequence[Change]) -> None:
         state = self._session.state
@@ -106,12 +109,13 @@ class Reporter:
                     AttemptEnded(call.turn, call.tool, call.id, call.attempt, call.error.kind if call.error else "")
                 )
 
-    def _log(self, decision: Decision) -> None:
+    def _log(self, decision: Decision, *, is_shadow: bool = False) -> None:
         state = self._session.state
         call = state.calls.get(decision.call_id)
         logger.opt(lazy=True).log(
-            _LEVELS.get(decision.action, "INFO"),
-            "{action} by {rule} in turn {turn} of {run_id}",
+            "INFO" if is_shadow else _LEVELS.get(decision.action, "INFO"),
+            ("shadow: " if is_shadow else "") + "{action} by {rule} in turn {turn} of {run_id}",
+            shadow=lambda: is_shadow,
             run_id=lambda: state.run.id,
             turn=lambda: decision.turn,
             action=lambda: decision.action,
@@ -120,7 +124,7 @@ class Reporter:
             tool=lambda: decision.tool,
             tool_use_id=lambda: decision.call_id,
             attempt=lambda: decision.attempt,
-            input=lambda: self._scrubber().value(call.input) if call else None,
+            input=lambda: self._scrubber.value(call.input) if call else None,
             kind=lambda: decision.kind,
             error=lambda: decision.error,
         )

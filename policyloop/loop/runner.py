@@ -8,11 +8,12 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 from policyloop.checks.classify import classify
 from policyloop.checks.content import Json
+from policyloop.checks.redaction import Redactor
 from policyloop.checks.scrub import Scrubber, secret_values
 from policyloop.core.breaker import Breakers
 from policyloop.core.setup import Setup
@@ -93,8 +94,8 @@ class Runner:
         state = state or new_state()
         if parent and not state.memory.history and not state.name:
             state.chat_id = parent.session.state.chat_id  # so that they share idempotency keys and claims
-        scrubber = cache(lambda: Scrubber(secret_values(os.environ), policy.redact))  # most runs never need one
-        setup = Setup(policy, self.toolbox.signatures, lambda text: scrubber().text(text), self._prices)
+        scrubber, redactor = _filters(policy, tuple(os.environ.items()))
+        setup = Setup(policy, self.toolbox.signatures, scrubber.text, self._prices, redactor.content)
         self.session = Session(setup, state, runtime.clock, shared.breakers, parent)
         self.reporter = Reporter(self.session, host.on_event, runtime, scrubber)
         self.journal = Journal(shared.store, self.session, self.reporter.warn, is_leased=is_leased)
@@ -151,7 +152,7 @@ class Runner:
     async def run_turn(self) -> None:
         """Run the calls of the open turn, if there is one and none of them needs a person."""
         session = self.session
-        if session.state.reply and not session.is_over:
+        if session.state.reply and not session.state.questions:
             for batch in session.state.batches():
                 await self.executor.run_batch(batch, self.toolbox.runnable)
             if not session.is_abandoned:
@@ -238,6 +239,12 @@ class Runner:
         with self._ending:  # storing and concluding are one job, so that a cancellation cannot come between them
             if self.outcome is None:
                 self.conclude(letter, self.journal.close(letter))
+
+
+@lru_cache(maxsize=16)
+def _filters(policy: Policy, environment: tuple[tuple[str, str], ...]) -> tuple[Scrubber, Redactor]:
+    secrets = secret_values(dict(environment))
+    return Scrubber(secrets, policy.redact), Redactor(secrets, policy.redact, policy.redact_named)
 
 
 def _plain_context(context: Mapping[str, Any] | None) -> Any:

@@ -231,8 +231,9 @@ class Session:
 
     def after_attempt(self, call: Call, outcome: Content | Fault) -> None:
         if isinstance(outcome, Fault):
-            limit = self.setup.policy_of(call.tool).max_result_chars
-            error, advice = error_facts(self.setup, outcome, limit), cleaned(self.setup, outcome.hint, limit)
+            policy = self.setup.policy_of(call.tool)
+            error = error_facts(self.setup, outcome, policy.max_result_chars, policy.redact)
+            advice = cleaned(self.setup, outcome.hint, policy.max_result_chars, policy.redact)
             self.record(events.Raised(self.now(), call.id, error, outcome.may_have_landed, advice))
         else:
             self.record(events.Returned(self.now(), call.id, outcome))

@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 
 from policyloop.checks.content import Json
 from policyloop.checks.schema import InputSchema
+from policyloop.core.server_calls import unenforceable, why_not
 from policyloop.core.setup import Signature
 from policyloop.loop.declaration import check_effect, declared
 from policyloop.loop.definitions import as_strict, check_strict_limits, compiled
 from policyloop.loop.functions import CallContext, call_violations, function_of
 from policyloop.loop.plain import plain, result_content
-from policyloop.policy import Policy
+from policyloop.policy import Policy, PolicyError
 from policyloop.policy.variables import Effect
 
 _NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
@@ -198,12 +199,22 @@ class Toolbox:
         self.signatures: dict[str, Signature] = {}
         for tool in map(as_tool, tools):
             if not isinstance(tool, Tool):
-                self.definitions.append(tool)
+                self._offer_server_tool(tool, policy)
                 continue
             if tool.name in self.runnable:
                 raise ValueError(f"two tools are named {tool.name}")
             self.runnable[tool.name] = tool
             self.signatures[tool.name] = tool.signature
+            if not policy.tool(tool.name).allow:
+                continue
             is_strict = tool.definition.get("strict") or policy.tool(tool.name).strict
             self.definitions.append(as_strict(tool.definition) if tool.schema and is_strict else tool.definition)
         check_strict_limits(self.definitions)
+
+    def _offer_server_tool(self, definition: Json, policy: Policy) -> None:
+        name = str(definition.get("name") or definition.get("mcp_server_name") or definition.get("type"))
+        what = unenforceable(policy, name)
+        if what:
+            raise PolicyError(why_not(what, name))
+        if policy.tool(name).allow:
+            self.definitions.append(definition)

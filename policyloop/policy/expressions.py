@@ -51,6 +51,7 @@ class Expressions:
         self._findings = findings
         self._programs: dict[tuple[str, str, cel.Type | None], cel.Program] = {}
         types = {name: cel.type_of(struct) for name, struct in VARIABLES.items()}
+        declared = {**declared, "now": cel.TIMESTAMP}
         self._scopes = {
             scope: {**declared, **{name: types[name] for name in names}}
             for scope, names in {**SCOPES, ANYWHERE: tuple(types)}.items()
@@ -88,6 +89,18 @@ class Expressions:
         """The fields of a variable that expressions read, with None if one takes it whole."""
         paths = (reference.path for program in self._programs.values() for reference in program.references)
         return {path[1] if len(path) > 1 else None for path in paths if path[0] == variable}
+
+    def reads_of_history(self, field: str) -> bool:
+        """Whether an expression may read this field of an entry of `run.history`. It errs on the side of yes."""
+        return any(
+            reference.path[:2] in (("run",), ("run", "history")) and re.search(rf"\b{field}\b", program.source)
+            for program in self._programs.values()
+            for reference in program.references
+        )
+
+    def given(self) -> set[str]:
+        """What the expressions' functions need of the run."""
+        return {key for program in self._programs.values() for key in program.given}
 
     def _finding(self, problem: cel.Problem, setting: Setting, scope: str, offset: int) -> Finding:
         name, message, help = problem.name, problem.message, problem.help or "see docs/expressions.md"

@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 from typing import get_args
 
+from policyloop import cel
 from policyloop.policy.draft import Draft
 from policyloop.policy.expressions import ANYWHERE
 from policyloop.policy.findings import PolicyError, in_order
@@ -76,7 +77,10 @@ def assemble(draft: Draft) -> Policy:
         mcp=Mcp(**nest(layers.merged("mcp"))),
         errors=ErrorWording(**nest(layers.merged("errors"))),
         writes=_writes(layers),
-        redact=tuple(nest(layers.merged("redact")).get("patterns", ())),
+        redact=tuple(
+            dict.fromkeys(each for layer in layers for each in layer.data.get("redact", {}).get("patterns", ()))
+        ),
+        redact_named={name: setting.value for name, setting in layers.merged("redact", "named").items()},
         prices={name: nest(entry) for name, entry in draft.tables("prices", "input_mtok", "output_mtok").items()},
         targets={name: entry["url"].value for name, entry in draft.tables("dlq", "url").items()},
         hints=hints,
@@ -84,6 +88,13 @@ def assemble(draft: Draft) -> Policy:
         rules=rules,
         uses_cost="max_cost_usd" in budget or bool(draft.expressions.fields_read("run") & {"cost_usd", None}),
         reads_history=bool(draft.expressions.fields_read("run") & {"history", None}),
+        reads_results=draft.expressions.reads_of_history("result") or cel.TRUSTED in draft.expressions.given(),
+        reads_ages=draft.expressions.reads_of_history("age"),
+        reads_more=bool(
+            draft.expressions.given()
+            or draft.expressions.fields_read("now")
+            or draft.expressions.fields_read("run") & {"prompt", None}
+        ),
         effects={name: draft.classes(layers.merged("effects", name)["retry"]) for name in get_args(Effect)},
         patterns=patterns,
     )

@@ -17,15 +17,17 @@ if TYPE_CHECKING:
     from policyloop.policy.expressions import Template
     from policyloop.policy.variables import Effect
 
-Event = Literal["tool_call", "tool_error", "turn"]
-Action = Literal["trip", "summarize", "feedback", "ask", "warn"]
+Event = Literal["tool_call", "tool_error", "tool_result", "turn", "finish"]
+Action = Literal["rewrite", "label", "trip", "summarize", "feedback", "ask", "withhold", "warn"]
 EffectSource = Literal["policy", "code", "server", "default"]
 
 # The actions of each event, in the order in which its rules are tried.
 ACTIONS: dict[Event, tuple[Action, ...]] = {
-    "tool_call": ("trip", "summarize", "feedback", "ask"),
+    "tool_call": ("rewrite", "trip", "summarize", "feedback", "ask", "warn"),
     "tool_error": ("trip", "summarize", "feedback"),
+    "tool_result": ("label", "trip", "summarize", "withhold", "warn"),
     "turn": ("trip", "summarize", "warn"),
+    "finish": ("trip", "feedback"),
 }
 
 _FINGERPRINT_INPUTS = ("fingerprint.ignore", "fingerprint.only", "fingerprint.key")
@@ -61,6 +63,9 @@ class Rule:
     reason: str
     dlq: str | None
     place: Place
+    mode: Literal["enforce", "shadow"] = "enforce"
+    labels: tuple[str, ...] = ()  # for `label`
+    sets: tuple[tuple[str, Program], ...] = ()  # for `rewrite`: each field's dotted path, and its new value
 
     def reads(self, *path: str) -> bool:
         """Whether the condition reads a variable or a field, or something that holds it."""
@@ -167,12 +172,18 @@ class ToolPolicy:
     breaker: Breaker | None
     call_rules: tuple[Rule, ...]
     error_rules: tuple[Rule, ...]
+    rewrite_rules: tuple[Rule, ...]
+    result_rules: tuple[Rule, ...]
+    shadow_rules: tuple[Rule, ...]  # of every event. The others above are all enforced
+    allow: bool
+    redact: tuple[str, ...]
     settings: Mapping[str, Setting] = field(repr=False)
     max_calls: int | None = None
     max_concurrency: int | None = None
     strict: bool = False
     polling: bool = False
     once: bool = False
+    labels: tuple[str, ...] = ()
     inline: bool = False
     failed_when: Program | None = None
     idempotency_key: Program | None = None
@@ -208,7 +219,12 @@ class Policy:
     retry: Mapping[str, RetryClass]
     rules: tuple[Rule, ...]
     uses_cost: bool
-    reads_history: bool  # some expression reads `run.history`
+    redact_named: Mapping[str, str]
+    # What its expressions read, of that which takes work to provide.
+    reads_history: bool
+    reads_results: bool  # of earlier calls, itself or through `trusted`
+    reads_ages: bool
+    reads_more: bool  # `now`, `run.prompt`, or a function that depends on the run
     effects: Mapping[str, Setting]
     patterns: Mapping[str, Mapping[str, Setting]]
     declared_effects: Mapping[str, Effect] = field(default_factory=dict)  # from a command's `--tools`, by tool name
@@ -218,7 +234,15 @@ class Policy:
 
     @cached_property
     def turn_rules(self) -> tuple[Rule, ...]:
-        return tuple(rule for rule in self.rules if rule.on == "turn")
+        return tuple(rule for rule in self.rules if rule.on == "turn" and rule.mode == "enforce")
+
+    @cached_property
+    def finish_rules(self) -> tuple[Rule, ...]:
+        return tuple(rule for rule in self.rules if rule.on == "finish" and rule.mode == "enforce")
+
+    @cached_property
+    def shadow_rules(self) -> tuple[Rule, ...]:
+        return tuple(rule for rule in self.rules if rule.mode == "shadow")
 
     def check_context(self, given: Mapping[str, Any] | None) -> dict[str, Any]:
         """A run's context, with the defaults filled in. Raises `PolicyError`."""
@@ -265,12 +289,15 @@ class Policy:
         values["breaker"] = Breaker(**values["breaker"]) if "breaker" in values else None
         if values.get("polling") and settings["on_repeat"].place.file == self.files[0]:
             values["on_repeat"] = "allow"
-        rules = [rule for rule in self.rules if rule.applies_to(name)]
+        rules = [rule for rule in self.rules if rule.applies_to(name) and rule.mode == "enforce"]
         return ToolPolicy(
             name=name,
             effect_source=effect_source,
             is_likely_read=effect_source == "default" and self.writes.is_likely_read(name),
-            call_rules=tuple(rule for rule in rules if rule.on == "tool_call"),
+            call_rules=tuple(rule for rule in rules if rule.on == "tool_call" and rule.action != "rewrite"),
+            rewrite_rules=tuple(rule for rule in rules if rule.action == "rewrite"),
+            result_rules=tuple(rule for rule in rules if rule.on == "tool_result"),
+            shadow_rules=tuple(rule for rule in self.shadow_rules if rule.applies_to(name)),
             error_rules=tuple(rule for rule in rules if rule.on == "tool_error"),
             settings=settings,
             **values,

@@ -8,6 +8,8 @@ from policyloop.policy.layers import Layer
 from policyloop.policy.model import ACTIONS, Rule, Setting
 from policyloop.policy.source import Place
 
+_NEEDS: dict[str | None, tuple[str, ...]] = {"warn": ("hint",), "label": ("labels",), "rewrite": ("set",)}
+
 
 def compile_rules(draft: Draft) -> tuple[Rule, ...]:
     """By action, so that a hint can never switch off a stop; then a policy's own before inherited ones."""
@@ -49,7 +51,7 @@ def _disabled(draft: Draft, layer: Layer) -> list[tuple[Layer, str]]:
 def _rule(draft: Draft, place: Place, settings: dict[str, Setting]) -> Rule | None:
     values = {name: setting.value for name, setting in settings.items()}
     on, action, tools = values.get("on"), values.get("action"), tuple(values.get("tools", ()))
-    whole = draft.require(place, values, "id", "on", "action", *(["hint"] if action == "warn" else []))
+    whole = draft.require(place, values, "id", "on", "action", *_NEEDS.get(action, ()))
     when = hint = None
     if "when" in values:
         when = draft.expressions.program(settings["when"], on or ANYWHERE, cel.BOOL, tools)
@@ -62,9 +64,16 @@ def _rule(draft: Draft, place: Place, settings: dict[str, Setting]) -> Rule | No
         if action not in (None, "trip", "summarize"):
             message = f"`{action}` leaves no dead letter"
             draft.error(place.at("dlq"), "misplaced-key", message, "remove it, or trip or summarize", on_key=True)
-    if on == "turn" and tools:
+    for key, its_action in (("labels", "label"), ("set", "rewrite")):
+        if key in values and action not in (None, its_action):
+            draft.error(place.at(key), "misplaced-key", f"only `{its_action}` takes it", "remove it", on_key=True)
+    sets = {
+        path: draft.expressions.program(Setting(source, place.at("set", path)), "tool_call", None, tools)
+        for path, source in values.get("set", {}).items()
+    }
+    if on in ("turn", "finish") and tools:
         help = "look at run.history in `when`, or use tool_call or tool_error"
-        draft.error(place.at("tools"), "misplaced-key", "a turn belongs to no one tool", help, on_key=True)
+        draft.error(place.at("tools"), "misplaced-key", f"a {on} belongs to no one tool", help, on_key=True)
     if on and action and action not in ACTIONS[on]:
         help = "use one of: " + ", ".join(ACTIONS[on])
         draft.error(place.at("action"), "bad-action", f"`{action}` is not an action of `{on}`", help)
@@ -74,4 +83,10 @@ def _rule(draft: Draft, place: Place, settings: dict[str, Setting]) -> Rule | No
     if not whole or len(values) < len(written) or ("when" in values and when is None):
         return None
     reason, dlq = values.get("reason", ""), values.get("dlq")
-    return Rule(values["id"], values["on"], values["action"], tools, when, hint, reason, dlq, place)
+    compiled = tuple((path, program) for path, program in sets.items() if program)
+    if len(compiled) < len(sets):
+        return None
+    mode, labels = values.get("mode", "enforce"), tuple(values.get("labels", ()))
+    return Rule(
+        values["id"], values["on"], values["action"], tools, when, hint, reason, dlq, place, mode, labels, compiled
+    )

@@ -172,6 +172,9 @@ class Errors(TypedDict, total=False):
 
 class Redact(TypedDict, total=False):
     patterns: Annotated[list[Annotated[str, AfterValidator(_pattern)]], _about("RE2 patterns to scrub from errors.")]
+    named: Annotated[
+        dict[str, Annotated[str, AfterValidator(_pattern)]], _about("RE2 patterns that a tool's `redact` can name.")
+    ]
 
 
 class Price(TypedDict, total=False):
@@ -221,6 +224,9 @@ class Breaker(TypedDict, total=False):
 
 class Tool(TypedDict, total=False):
     effect: Annotated[Effect, _about("Whether a call changes anything, and can safely be made twice.")]
+    allow: Annotated[bool, _about("With false, the tool is not offered to the model, and a call of it is refused.")]
+    labels: Annotated[list[Name], _about("They join run.labels once a result of this tool has come.")]
+    redact: Annotated[list[Name], _about("The kinds of data to hide in its results and errors.")]
     timeout: Annotated[Duration, _about("The time for one attempt.")]
     retry: Classes
     max_calls: Annotated[Count, _about("Calls of this tool in a run.")]
@@ -244,6 +250,9 @@ class Rule(TypedDict, total=False):
     tools: Annotated[list[Name], Field(min_length=1), _about("Names or globs. Without it, every tool.")]
     when: Annotated[str, _about("CEL. Without it, the rule always matches.")]
     action: Annotated[Action, _about("What happens when the rule matches.")]
+    mode: Annotated[Literal["enforce", "shadow"], _about("A shadow rule is recorded, and changes nothing.")]
+    labels: Annotated[list[Name], Field(min_length=1), _about("For `label`: the labels that join run.labels.")]
+    set: Annotated[dict[str, str], Field(min_length=1), _about("For `rewrite`: CEL for each input field to set.")]
     hint: Annotated[Name, _about("The name of a text in [hints], for the model.")]
     reason: Annotated[str, _about("A sentence for the outcome and the logs.")]
     dlq: Target

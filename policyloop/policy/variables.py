@@ -4,12 +4,14 @@ import json
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Annotated, Any, Literal
 
 import msgspec
 
 from policyloop import cel
+
+_MAX_CACHED_CHARS = 10_000
 
 Effect = Literal["read", "idempotent", "write"]
 ErrorKind = Literal[
@@ -17,11 +19,46 @@ ErrorKind = Literal[
 ]
 
 
+@dataclass
+class ResultFacts(cel.Struct):
+    text: Annotated[str, "The result's text, once redacted and before it is capped."] = ""
+    last_block: str = ""  # MCP results are often prose, and then the structured content
+
+    @cached_property
+    def json(self) -> Annotated[Any, "The text read as a JSON object or array; `{}` for anything else."]:
+        for text in (self.text, self.last_block):
+            with suppress(ValueError, RecursionError):
+                if isinstance(value := json.loads(text), dict | list):
+                    return value
+        return {}
+
+
+@lru_cache(maxsize=4096)
+def _result_facts(text: str, last_block: str) -> ResultFacts:
+    """Rules read the same results again at each call, so each is parsed once."""
+    return ResultFacts(text, last_block)
+
+
 class PastCall(msgspec.Struct, cel.Struct, omit_defaults=True):
     tool: Annotated[str, "The tool's name."]
     input: Annotated[dict[str, Any], "The call's input."]
     ok: Annotated[bool, "It succeeded. False for a call that failed, was refused or is still running."] = False
     outcome_unknown: Annotated[bool, "It is a write that may or may not have taken effect."] = False
+    content: str | list[dict[str, Any]] | None = None  # the result of a call that succeeded, if it is known
+    seconds_ago: float = 0.0
+
+    @property
+    def result(self) -> Annotated[ResultFacts, "Its result as the model got it. Empty unless it succeeded."]:
+        if self.content is None and self.ok:
+            raise ValueError("this call's result was not kept, since no rule read results when it was made")
+        content = self.content or ""
+        texts = [content] if isinstance(content, str) else [each["text"] for each in content if each["type"] == "text"]
+        text, last_block = "\n".join(texts), texts[-1] if len(texts) > 1 else ""
+        return _result_facts(text, last_block) if len(text) <= _MAX_CACHED_CHARS else ResultFacts(text, last_block)
+
+    @property
+    def age(self) -> Annotated[timedelta, "How long ago it ended."]:
+        return timedelta(seconds=self.seconds_ago)
 
 
 @dataclass(slots=True)
@@ -34,6 +71,8 @@ class RunFacts(cel.Struct):
     history: Annotated[list[PastCall], "Earlier calls, this turn's too, oldest first."] = field(default_factory=list)
     seconds: float = 0.0
     cost_usd: Annotated[float, "Dollars spent so far, at list prices."] = 0.0
+    labels: Annotated[list[str], "The labels of the results that the chat has had."] = field(default_factory=list)
+    prompt: Annotated[str, "The text of the user's latest message."] = ""
 
     @property
     def elapsed(self) -> Annotated[timedelta, "Time since the run began, without the time spent paused."]:
@@ -74,17 +113,12 @@ class ErrorFacts(msgspec.Struct, cel.Struct, omit_defaults=True):
 
 
 @dataclass
-class ResultFacts(cel.Struct):
-    text: Annotated[str, "The result's text, before it is capped."] = ""
-    last_block: str = ""  # MCP results are often prose, and then the structured content
+class AnswerFacts(cel.Struct):
+    text: Annotated[str, "The model's final answer."] = ""
 
     @cached_property
     def json(self) -> Annotated[Any, "The text read as a JSON object or array; `{}` for anything else."]:
-        for text in (self.text, self.last_block):
-            with suppress(ValueError, RecursionError):
-                if isinstance(value := json.loads(text), dict | list):
-                    return value
-        return {}
+        return ResultFacts(self.text).json
 
 
 @dataclass(slots=True)
@@ -101,14 +135,16 @@ VARIABLES: dict[str, type[cel.Struct]] = {
     "call": CallFacts,
     "error": ErrorFacts,
     "result": ResultFacts,
+    "answer": AnswerFacts,
     "repeats": Repeats,
 }
 
-# Where an expression stands decides what it sees, besides `context` and `params`, which each policy declares.
+# Where an expression stands decides what it sees. All see `now`, and the policy's own `context` and `params`.
 SCOPES: dict[str, tuple[str, ...]] = {
     "run": ("run",),
     "tool_call": ("run", "tool", "call"),
     "tool_error": ("run", "tool", "call", "error"),
     "tool_result": ("run", "tool", "call", "result"),
     "turn": ("run", "repeats"),
+    "finish": ("run", "answer"),
 }

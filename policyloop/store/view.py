@@ -82,6 +82,8 @@ def _the_rest(state: State) -> dict[str, Any]:
     chat = State(
         chat_id=slim.chat_id,
         at=slim.at,
+        prompts=slim.prompts,
+        inherited_words=slim.inherited_words,
         mends=slim.mends,
         effects=slim.effects,
         memory=slim.memory,
@@ -103,9 +105,11 @@ def state_of(letter: Letter) -> State:
     except (LookupError, TypeError, ValueError) as error:
         why = f"{error} is missing" if isinstance(error, KeyError) else str(error)
         raise ValueError(f"the letter's 'run' is damaged or was cut, so the run cannot go on: {why}") from None
-    first_message, mends = state.run.first_message, state.mends
+    first_message, mends, prompts = state.run.first_message, state.mends, state.prompts
     apply_change(state, Extend(0, letter["messages"]))
     state.mends = mends
+    if letter["version"] > 1:
+        state.prompts = prompts
     state.request = letter["request"]
     state.system = letter["system"]
     state.tools = letter["tools"]

@@ -1,0 +1,97 @@
+"""The calls that the API runs itself. They are over by the time that we see them, so no rule can hold one back."""
+
+import json
+from itertools import chain
+
+from policyloop.checks.content import SERVER_CALLS, Json
+from policyloop.core import results
+from policyloop.core.call import Call
+from policyloop.core.changes import Remember
+from policyloop.core.rules import STOPS, Evaluation
+from policyloop.policy import Policy, Rule
+
+_MAX_RESULT_CHARS = 100_000
+
+
+def unenforceable(policy: Policy, tool: str) -> str:
+    """What in a policy names a server tool and cannot act on it, or ""."""
+    tool_policy = policy.tool(tool)
+    if not tool_policy.allow:
+        return ""  # it is never offered
+    for rule in policy.rules:
+        can_act = rule.on == "tool_result" and rule.action in ("label", *STOPS)
+        if not can_act and rule.mode == "enforce" and _names(rule, tool):
+            return f"the rule {rule.id} ({rule.on}, {rule.action})"
+    for name, setting in policy.patterns.get(tool, {}).items():
+        if name in ("max_calls", "once", "redact", "failed_when") and setting.value not in (False, ()):
+            return f"tools.{tool}.{name}"
+    return ""
+
+
+def why_not(what: str, tool: str) -> str:
+    return (
+        f"{what} cannot act on {tool}, which the API runs itself. Keep the tool from the model with allow = false,"
+        " or use `labels`, or a tool_result rule that labels, trips or summarizes."
+    )
+
+
+def _names(rule: Rule, tool: str) -> bool:
+    """A rule for every tool is about those that we run, unless its condition names this one."""
+    if rule.on not in ("tool_call", "tool_error", "tool_result") or rule.place.file.startswith("builtin:"):
+        return False
+    if rule.tools and "*" not in rule.tools:
+        return rule.applies_to(tool)
+    source = rule.when.source if rule.when and rule.reads("tool", "name") else ""
+    return any(f"== {quote}{tool}{quote}" in " ".join(source.replace("==", " == ").split()) for quote in "\"'")
+
+
+def take_in(ev: Evaluation, content: list[Json]) -> None:
+    """Remember each server call whose result is in a reply. The call itself may be in an earlier one."""
+    for block in content:
+        use = _use_of(ev, content, block["tool_use_id"]) if "tool_use_id" in block else None
+        if use:
+            _remember(ev, use, block)
+
+
+def _use_of(ev: Evaluation, content: list[Json], call_id: str) -> Json | None:
+    earlier = (message["content"] for message in reversed(ev.state.messages) if message["role"] == "assistant")
+    for blocks in chain([content], earlier):
+        for block in blocks if isinstance(blocks, list) else ():
+            if block.get("type") in SERVER_CALLS and block.get("id") == call_id:
+                return block
+    return None
+
+
+def _remember(ev: Evaluation, use: Json, result: Json) -> None:
+    name, given = str(use.get("name")), use.get("input")
+    policy = ev.setup.policy_of(name)
+    call = Call(id=use["id"], tool=name, turn=ev.turn, written=given, attempt=1, labels=list(policy.labels))
+    call.input = given if isinstance(given, dict) else {}
+    # Nothing of ours can repeat it, so it has no part in what keeps writes from being repeated.
+    call.effect = "read"
+    body = result.get("content")
+    is_error = result.get("is_error") or (isinstance(body, dict) and str(body.get("type")).endswith("_error"))
+    call.status = "failed" if is_error else "ok"
+
+    what = unenforceable(ev.policy, name)
+    if what:  # the name of an MCP connector's tool is not known until it is called
+        ev.decide("trip", "engine.server_tool", f"In the policy, {why_not(what, name)}", call)
+    rules = [rule for rule in policy.result_rules if rule.action in ("label", *STOPS)]
+    if rules or ev.policy.reads_results:
+        call.content = json.dumps(_readable(body), ensure_ascii=False)[:_MAX_RESULT_CHARS]
+    bindings = ev.about_call(call, result=results.facts_of(call.content))
+    for rule in rules:
+        match = ev.match(rule, bindings)
+        if match:
+            call.labels += rule.labels
+            ev.follow(match, bindings, call, has_result=False)
+    past = call.past(ev.run.id, ev.at)
+    past.is_server = True
+    past.content = call.content or None
+    ev.add(Remember(past))
+
+
+def _readable(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: _readable(item) for key, item in value.items() if not key.startswith("encrypted_")}
+    return [_readable(item) for item in value] if isinstance(value, list) else value
