@@ -76,9 +76,9 @@ def without_copies(state: State) -> State:
     slim.run = copy(state.run)
     slim.run.trace = trace = list(state.run.trace)
     for index, event in enumerate(trace):
-        if (type(event) is Returned and _is_among(results, event.call_id, event.content)) or (
-            type(event) is Replied and _reply(messages, event) == event.content
-        ):
+        if type(event) is Returned and _is_among(results, event.call_id, event.content):
+            trace[index] = Returned(event.at, event.call_id, None, event.matched)
+        elif type(event) is Replied and _reply(messages, event) == event.content:
             trace[index] = replace(event, content=None)
     return slim
 
