@@ -180,6 +180,18 @@ def _ended_from_outside(state: State, event: events.HostEnded | events.Interrupt
     state.run.interrupted_tool = next((call.tool for call in state.calls.values() if call.status == "running"), "")
 
 
+def _supposed(state: State, event: events.Supposed) -> None:
+    state.run.has_acted = True
+    state.memory.labels = list(dict.fromkeys([*state.memory.labels, *event.labels]))
+    if not event.call_id:
+        return
+    call = state.calls[event.call_id]
+    call.prior_failures = state.run.counts.prior_failures[call.fingerprint] = event.prior_failures
+    if event.attempt:
+        _admit(state, changes.Admit(call.id))
+        call.status, call.attempt = "running", event.attempt
+
+
 _FACTS: dict[type, Callable[[State, Any], None]] = {
     events.Configured: _configured,
     events.RunStarted: _run_started,
@@ -197,6 +209,7 @@ _FACTS: dict[type, Callable[[State, Any], None]] = {
     events.HostSaid: _host_said,
     events.HostEnded: _ended_from_outside,
     events.Interrupted: _ended_from_outside,
+    events.Supposed: _supposed,
 }
 
 

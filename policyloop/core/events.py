@@ -112,15 +112,17 @@ class Replied(_Event, frozen=True):
     content: list[Json] | None = None  # None only where a letter has it among its messages
     container: str = ""
     is_mendable: bool = False  # the request was ours, so we could send another
-    # These two are filled in for the trace.
+    # The rest is filled in for the trace.
     mend: Json | None = None
     message: int | None = None  # its index among the messages, if it is to join them
+    is_summary: bool = False  # the request was for the forced summary
 
 
 class RequestFailed(_Event, frozen=True):
     error: ErrorFacts
     is_mendable: bool = False
     mend: Json | None = None
+    is_summary: bool = False
 
 
 class TurnOpened(_Event, frozen=True):
@@ -238,6 +240,15 @@ class Interrupted(_Event, frozen=True):
     error: ErrorFacts | None = None  # the exception, which may be a mistake of set-up
 
 
+class Supposed(_Event, frozen=True):
+    """A policy's test begins in mid-run, and supposes what no earlier event shows. The numbers are about a call."""
+
+    labels: list[str] = []
+    call_id: str = ""
+    prior_failures: int = 0
+    attempt: int = 0  # the one that is under way
+
+
 Event = (
     Configured
     | RunStarted
@@ -266,4 +277,5 @@ Event = (
     | TurnEnded
     | HostEnded
     | Interrupted
+    | Supposed
 )

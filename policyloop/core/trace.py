@@ -46,9 +46,11 @@ _REWRITTEN = {Returned, TurnOpened, CallAdded, Replied, RequestFailed, RunStarte
 
 
 def _request(state: State, event: Replied | RequestFailed, decided: Sequence[Change]) -> Event:
+    is_summary = state.run.wants_summary
     for change in decided:
         if isinstance(change, Take) and isinstance(event, Replied):
-            return Replied(event.at, event.stop_reason, change.content, message=len(state.messages))
+            index = len(state.messages)
+            return Replied(event.at, event.stop_reason, change.content, message=index, is_summary=is_summary)
         if isinstance(change, Mend):
             event = replace(event, mend=change.mend)
-    return replace(event, is_mendable=False)
+    return replace(event, is_mendable=False, is_summary=is_summary)

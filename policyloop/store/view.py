@@ -8,6 +8,7 @@ from policyloop.core.apply import apply, apply_change
 from policyloop.core.changes import Extend
 from policyloop.core.decision import ENDINGS, Decision
 from policyloop.core.events import Interrupted
+from policyloop.core.memory import Memory
 from policyloop.core.runs import interruption
 from policyloop.core.serialiser import restore_copies, state_from_json, to_json, without_copies
 from policyloop.core.state import State
@@ -121,6 +122,16 @@ def state_of(letter: Letter) -> State:
         state.reply.content = letter["pending"]["content"]
     restore_copies(state)
     return state
+
+
+def before_run(state: State) -> State:
+    """The memory and the messages that the chat's current run began with."""
+    run = state.run
+    memory = Memory.of(state.memory.history[: run.first_call])
+    before = State(chat_id=state.chat_id, inherited_words=list(state.inherited_words), memory=memory)
+    apply_change(before, Extend(0, state.messages[: run.first_message]))
+    before.prompts = [index for index in state.prompts if index < run.first_message]
+    return before
 
 
 def end_as_dead(state: State) -> tuple[Interrupted, list[Any]]:

@@ -1,0 +1,33 @@
+"""What the tooling and the integrations see of the core: a session, its events, and the values that it gives back."""
+
+from policyloop.core import events
+from policyloop.core.breaker import Breakers
+from policyloop.core.call import INTERRUPTED, MAY_HAVE_LANDED, NEVER_BEGAN, Call
+from policyloop.core.decision import ENDINGS, Decision, Status
+from policyloop.core.results import WITHHELD
+from policyloop.core.setup import Bindings, Setup, Signature, Trace
+from policyloop.core.state import State
+from policyloop.core.usage import Charge, Price
+from policyloop.loop.session import Session, new_state
+
+__all__ = [
+    "ENDINGS",
+    "INTERRUPTED",
+    "MAY_HAVE_LANDED",
+    "NEVER_BEGAN",
+    "WITHHELD",
+    "Bindings",
+    "Breakers",
+    "Call",
+    "Charge",
+    "Decision",
+    "Price",
+    "Session",
+    "Setup",
+    "Signature",
+    "State",
+    "Status",
+    "Trace",
+    "events",
+    "new_state",
+]
