@@ -20,6 +20,7 @@ def test_the_public_names():
     assert policyloop.__all__ == [
         "AlreadyResumed",
         "CallContext",
+        "ChatBusy",
         "Decision",
         "Engine",
         "Outcome",
@@ -34,7 +35,7 @@ def test_the_public_names():
     assert all(getattr(policyloop, name) for name in policyloop.__all__)
     assert {name for name in vars(policyloop.Engine) if name[0] != "_"} == {
         *("from_file", "from_toml", "policy", "reload_error", "close"),
-        *("run", "arun", "resume", "aresume", "guard", "aguard"),
+        *("run", "arun", "resume", "aresume", "guard", "aguard", "chat", "session"),
     }
 
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import click
 
-from policyloop.cli.common import Problem, echo, echo_json, output_format
+from policyloop.cli.common import Problem, counted, echo, echo_json, output_format
 from policyloop.cli.dlq_options import letters, marks, moment, private_file, table, when, with_filters, with_store
 from policyloop.cli.dlq_redrive import redrive
 from policyloop.cli.dlq_report import report
-from policyloop.store import Letter, Store, StoreError, triage
+from policyloop.store import Letter, Store, StoreError, chats, claims, triage
 from policyloop.store.delivery import deliver
 from policyloop.store.letter import encode
 from policyloop.store.triage import Filter
@@ -168,7 +168,11 @@ def resolve(store: Store, chosen: Filter, everything: bool, note: str, output_fo
 @click.option("--dry-run", is_flag=True, help="Only count them.")
 @output_format()
 def purge(store: Store, chosen: Filter, older_than: float, dry_run: bool, output_format: str) -> None:
-    """Erase old letters for good. Open and paused ones go only if --state says so."""
+    """Erase old letters for good. Open and paused ones go only if --state says so.
+
+    With no other filter, it also erases the stored chats that have had no message since, and old write claims.
+    """
+    covers_chats = replace(chosen, state=()) == Filter()
     states = [state for state in chosen.state or triage.STATES if state != "running"]
     if not states:
         raise Problem("a running letter cannot be purged")
@@ -177,10 +181,15 @@ def purge(store: Store, chosen: Filter, older_than: float, dry_run: bool, output
     old = triage.count(store, replace(chosen, state=())).total()
     purged = triage.count(store, chosen).total() if dry_run else triage.purge(store, chosen)
     kept = max(old - purged, 0)
+    idle = chats.idle(store.database, older_than, spared={"open", "paused"} - set(states)) if covers_chats else []
+    if covers_chats and not dry_run:
+        idle = [name for name in idle if chats.delete(store.database, name, idle_since=older_than)]
+        claims.purge(store.database, older_than)
     if output_format == "json":
-        echo_json({"purged": purged, "kept": kept, "dry_run": dry_run})
+        echo_json({"purged": purged, "kept": kept, "dry_run": dry_run, **({"chats": len(idle)} if idle else {})})
         return
-    echo(f"{'Would purge' if dry_run else 'Purged'} {letters(purged)}.")
+    also = f" and {counted(len(idle), 'stored chat')}" if idle else ""
+    echo(f"{'Would purge' if dry_run else 'Purged'} {letters(purged)}{also}.")
     if kept:
         echo(f"Kept {letters(kept)} as old in other states; --state all purges those too, unless they are running.")
 

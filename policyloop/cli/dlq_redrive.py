@@ -79,7 +79,7 @@ def redrive(
     else:
         if dry_run and results:
             table(["id", "plan", "detail"], (result[:3] for result in results))
-        causes = Counter(result[1:3] for result in results if result.result in (*FAILURES, "skipped"))
+        causes = Counter(result[1:3] for result in results if result.result in (*FAILURES, "skipped", "unsettled"))
         for (kind, detail), number in causes.most_common(10):
             echo(f"{number:,} {kind}: {' '.join(detail.split())}")
         summary = ", ".join(f"{number:,} {kind.replace('_', ' ')}" for kind, number in counts.most_common())

@@ -99,7 +99,7 @@ class Call(Struct, kw_only=True, omit_defaults=True):
         return {"type": "tool_use", "id": self.id, "name": self.tool, "input": self.written}
 
     def past(self, run_id: str, at: float) -> Past:
-        is_outage = self.error is None or self.error.kind in ("timeout", "unavailable")
+        is_outage = self.error.kind in ("timeout", "unavailable") if self.error else self.status == "running"
         return Past(
             self.tool,
             self.input,
@@ -116,7 +116,7 @@ class Call(Struct, kw_only=True, omit_defaults=True):
             idempotency_key=self.idempotency_key,
             claim=self.claim,
             is_likely_read=self.is_likely_read,
-            is_outage=self.is_unknown and is_outage,
+            is_outage=is_outage,
         )
 
     def past_so_far(self, at: float) -> Past:

@@ -29,7 +29,7 @@ class Counts(Struct, omit_defaults=True):
             self.prior_failures.pop(call.fingerprint, None)
         elif call.is_failure:
             self.prior_failures[call.fingerprint] = self.prior_failures.get(call.fingerprint, 0) + 1
-        if past.is_outage:
+        if past.outcome_unknown and past.is_outage:
             self.outages[call.tool] = [*self.outages.get(call.tool, ()), past.at]
         elif call.attempt:
             self.outages.pop(call.tool, None)

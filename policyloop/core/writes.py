@@ -19,6 +19,7 @@ _REWORDED = "An earlier call with the same identifying fields may already have t
 _KEY_CHARS = 24
 _PROSE = ("prose",)  # a tuple, so that no input can spell it
 _WORD = re.compile(r"[(\"'“]?[^\W\d_]+(?:['’-][^\W\d_]+)*[.,;:!?)\"'”]*")  # noqa: RUF001
+_CODE = re.compile(r"--?[A-Za-z]\S*|[=|<>*]+|&&|!=")  # a flag or an operator
 _UNSPACED = re.compile(r"[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]")  # scripts that put no space between words
 
 
@@ -92,7 +93,7 @@ def _is_prose(text: str, least: int) -> bool:
     if not start.isascii() and len(_UNSPACED.findall(start)) >= 3 * least:
         return True
     pieces = start.split()
-    if len(pieces) < least:
+    if len(pieces) < least or any(map(_CODE.fullmatch, pieces)):
         return False
     words = sum(bool(_WORD.fullmatch(piece)) for piece in pieces)
     return words >= max(least - 1, len(pieces) * 2 / 3)

@@ -1,6 +1,7 @@
 """Carries out the calls that were admitted: slots, saving first, attempts, timeouts and the waits between retries."""
 
 import math
+import os
 import time
 from collections.abc import Mapping
 from contextvars import copy_context
@@ -40,7 +41,7 @@ class Executor:
     runtime: Runtime
     reporter: Reporter
     journal: Journal
-    slots: dict[str, Slots]
+    slots: dict[tuple[int, str], Slots]
     deps: Any
 
     async def run_batch(self, batch: list[Call], tools: Mapping[str, Tool]) -> None:
@@ -66,7 +67,9 @@ class Executor:
                 await self._attempt(call, tool, policy)
 
     async def _attempt_in_slot(self, call: Call, tool: Tool, policy: ToolPolicy, limit: int) -> None:
-        slots = self.slots.setdefault(call.tool, Slots())
+        slots = self.slots.setdefault(
+            (os.getpid(), call.tool), Slots()
+        )  # a forked child has none of its parent's calls
         ticket = slots.request(limit)
         try:
             if not await self.runtime.wait(ticket, self.session.time_left()):

@@ -47,7 +47,7 @@ class Shared:
     store: Store
     clock: Clock
     breakers: Breakers = field(default_factory=Breakers)
-    slots: dict[str, Slots] = field(default_factory=dict)
+    slots: dict[tuple[int, str], Slots] = field(default_factory=dict)
     telemetry: "Callable[[Runner], Tracer] | None" = None
     running: "weakref.WeakSet[Runner]" = field(default_factory=weakref.WeakSet)
 

@@ -183,7 +183,7 @@ class AsyncRuntime(Runtime):
 
     async def blocking(self, job: Callable[[], T]) -> T:
         value: T
-        value, failure = await _awaited_out(asyncio.wrap_future(WORKERS.submit(job)))
+        value, failure = await _awaited_out(asyncio.wrap_future(WORKERS.submit(job, may_queue=False)))
         if failure:
             raise failure
         return value

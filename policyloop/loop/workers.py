@@ -6,10 +6,12 @@ import threading
 from collections import deque
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
+from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any
 
 IDLE_SECONDS = 30
+_WORKER = "policyloop-worker"
 _STUCK_SECONDS = 0.05
 
 # A value or an exception. Futures mishandle some exceptions (StopIteration, CancelledError), so none is raised in one.
@@ -25,20 +27,39 @@ class Workers:
 
     def _reset(self) -> None:
         self._idle: dict[_Inbox, None] = {}  # last in, first out, so that spare threads stay idle and end
+        self._queued: deque[tuple[Callable[[], Any], Future[Ended]]] = deque()
         self._lock = threading.Lock()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._loop_thread: threading.Thread | None = None
         self._pulse: threading.Event | None = None
 
-    def submit(self, job: Callable[[], Any]) -> Future[Ended]:
+    def submit(self, job: Callable[[], Any], *, may_queue: bool = True) -> Future[Ended]:
+        """If the system allows no more threads, the job waits for one. One that cannot wait runs on this thread."""
         future: Future[Ended] = Future()
         try:
-            inbox = self._idle.popitem()[0]
-        except KeyError:
-            inbox = SimpleQueue()
-            threading.Thread(target=self._work, args=(inbox,), name="policyloop-worker", daemon=True).start()
-        inbox.put((job, future))
+            self._inbox().put((job, future))
+        except RuntimeError:
+            workers = [thread for thread in threading.enumerate() if thread.name == _WORKER]
+            if may_queue and workers and threading.current_thread() not in workers:
+                self._queued.append((job, future))
+                self._hand_out()
+            else:
+                future.set_result(caught(job))
         return future
+
+    def _inbox(self) -> _Inbox:
+        try:
+            return self._idle.popitem()[0]
+        except KeyError:
+            inbox: _Inbox = SimpleQueue()
+            threading.Thread(target=self._work, args=(inbox,), name=_WORKER, daemon=True).start()
+            return inbox
+
+    def _hand_out(self) -> None:
+        with self._lock, suppress(KeyError):  # no thread is idle
+            while self._queued:
+                inbox = self._idle.popitem()[0]
+                inbox.put(self._queued.popleft())
 
     def spawn(self, coroutine: Coroutine[Any, Any, Ended]) -> Future[Ended]:
         """Run an async tool for a sync run. All share one loop, since an async client belongs to its first."""
@@ -70,6 +91,8 @@ class Workers:
             self._idle[inbox] = None
             if ended:
                 future.set_result(ended)
+            if self._queued:
+                self._hand_out()
             del job, future, ended
 
 

@@ -1,6 +1,6 @@
 """Stored chats: reading one for its next message, listing them, and erasing them."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from policyloop.core.apply import apply
@@ -61,19 +61,23 @@ def runs(database: Database, name: str) -> Iterator[State]:
         yield state
 
 
-def names(database: Database, before: float | None = None) -> list[str]:
-    """The stored chats, oldest first. With `before`, those that have had no message since."""
-    where, values = ("", ()) if before is None else ("WHERE updated_at < ?", (before,))
-    return [
-        unescape(name)
-        for (name,) in database.read(f"SELECT name FROM policyloop_chats {where} ORDER BY updated_at", *values)
-    ]
+def names(database: Database) -> list[str]:
+    """The stored chats, oldest first."""
+    return [unescape(name) for (name,) in database.read("SELECT name FROM policyloop_chats ORDER BY updated_at")]
+
+
+def idle(database: Database, since: float, spared: Collection[str]) -> list[str]:
+    """The chats that have had no message since, but for those that are running or have a letter in a `spared` state."""
+    states = ["running", *spared]
+    waiting = f"SELECT 1 FROM policyloop_letters WHERE chat = name AND {rows.STATE} IN ({', '.join('?' * len(states))})"
+    select = f"SELECT name FROM policyloop_chats WHERE updated_at < ? AND NOT EXISTS ({waiting})"
+    return [unescape(name) for (name,) in database.read(select, since, *states)]
 
 
 def delete(database: Database, name: str, *, idle_since: float | None = None) -> bool:
     """Erase a chat and its letters, but for an open one with an unknown write. Returns whether it was erased.
 
-    With `idle_since` a chat is spared that has had a message since, or that has a letter or a pause waiting.
+    With `idle_since` a chat is spared that has had a message since.
     """
     column = escape(name)
 
@@ -81,9 +85,7 @@ def delete(database: Database, name: str, *, idle_since: float | None = None) ->
         found = sql("UPDATE policyloop_chats SET snapshot = snapshot WHERE name = ? RETURNING updated_at", column)
         letters = sql(f"SELECT id, {rows.STATE}, unknown_write FROM policyloop_letters WHERE chat = ?", column)
         states = {state for _, state, _ in letters}
-        if idle_since is not None and (
-            not found or found[0][0] >= idle_since or states & {"running", "open", "paused"}
-        ):
+        if idle_since is not None and (not found or found[0][0] >= idle_since or "running" in states):
             return False
         if "running" in states:
             raise busy(name)

@@ -123,7 +123,7 @@ class Lease:
                 statements.append(rows.insert_live(header, self._name, self.seconds))
             changes = (self.seconds, header.created_at, escape(header.tool), int(header.unknown_write))
             statements += [(_UPDATE, (*changes, header.id, self._name)), (_FAIL_IF_TAKEN, (header.id, self._name))]
-        self._commit(statements, page, more, durable)
+        self._commit(statements, page, more, durable, touches=not self._has_row)
         if header:
             self._has_row = True
             self._claimed = None
@@ -148,7 +148,7 @@ class Lease:
             self._unsent = []
         try:
             saving = prepared.replace() if prepared else []
-            self._commit(statements, page, [*saving, *more], durable)
+            self._commit(statements, page, [*saving, *more], durable, touches=True)
         except StoreError as error:
             # A row that stays would turn up as a letter that knows less than this run did.
             self._is_finished = not (letter or self._chat or isinstance(error, LeaseLost))
@@ -197,11 +197,13 @@ class Lease:
         retire = "UPDATE policyloop_letters SET state = 'resumed', lease_until = 0 WHERE id = ?"
         return [*self._fence(self._claimed), (retire, (self._claimed,))]
 
-    def _commit(self, first: list[Statement], page: bytes | None, more: Sequence[Statement], durable: bool) -> None:
+    def _commit(
+        self, first: list[Statement], page: bytes | None, more: Sequence[Statement], durable: bool, *, touches: bool
+    ) -> None:
         if page is not None:
             self._unsent.append(page)  # it stays there until it is saved, since a journal can have no gap
         journal = pages.journal_of(self._chat) if self._chat else self._row or ""
-        touch = [(_TOUCH_CHAT, (escape(self._chat),))] if self._chat and self._unsent and not self._has_row else []
+        touch = [(_TOUCH_CHAT, (escape(self._chat),))] if self._chat and self._unsent and touches else []
         while True:
             adding = [pages.add(journal, self.next_page + n, self._name, body) for n, body in enumerate(self._unsent)]
             try:

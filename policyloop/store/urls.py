@@ -54,10 +54,20 @@ def sqlite_file(url: str) -> Path:
     if str(path) in (".", ":memory:") or re.search(r"\?\w+=", name):
         raise ValueError("a SQLite URL must name a file, with no options: sqlite:relative.db or sqlite:/absolute.db")
     if name.startswith("///") and len(path.parts) > 1:
-        top = Path(path.parts[0])
-        if ("/" / top).is_dir() and not top.is_dir():
-            path = "/" / path
+        path = _relative_or_absolute(path)
     return path.expanduser().absolute()
+
+
+def _relative_or_absolute(relative: Path) -> Path:
+    """A folder that turns up in the working folder must not move the store, which would hide its letters."""
+    top, absolute = Path(relative.parts[0]), "/" / relative
+    if not ("/" / top).is_dir():
+        return relative
+    if not top.is_dir() or relative.absolute() == absolute:
+        return absolute
+    if relative.exists() != absolute.exists():
+        return relative if relative.exists() else absolute
+    raise ValueError(f"sqlite:///{relative} could mean two files: write sqlite:{relative} or sqlite:{absolute}")
 
 
 def redact(url: str) -> str:

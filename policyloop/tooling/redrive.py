@@ -12,17 +12,18 @@ from typing import Any, NamedTuple
 from policyloop.checks.scrub import Scrubber, secret_values
 from policyloop.store import AlreadyResumed, LeaseLost, Letter, NoSuchLetter, Store, StoreError
 from policyloop.store.errors import WrongStore
-from policyloop.store.hold import redriven_from
+from policyloop.store.lease import Redriven, redriven
 from policyloop.store.letter import DEMO_POLICY
 from policyloop.store.triage import Filter, Listing, find
 
 FAILURES = ("tripped", "summarized", "truncated", "over_budget", "error")
+_UNSETTLED = "the run has completed, and its letter stays open: a write may or may not have taken effect"
 _CONTRACT = "the function must return the outcome of engine.resume(client, letter, tools=...)"
 
 
 class Result(NamedTuple):
     id: str
-    result: str  # an outcome's status, or: skipped, taken, over_budget, error
+    result: str  # an outcome's status, or: skipped, taken, over_budget, unsettled, error
     detail: str = ""
     next_id: str | None = None
 
@@ -115,7 +116,7 @@ class Redrive:
             scrubber = Scrubber(secret_values(os.environ))
             return Result(letter_id, "error", scrubber.text(f"{type(error).__name__}: {error}"))
         finally:
-            redriven_from.pop(letter_id, None)
+            redriven.pop(letter_id, None)
 
     def _redrive(self, listed: Listing) -> Result | None:
         letter_id = listed.id
@@ -124,9 +125,11 @@ class Redrive:
         letter = self._store.get(letter_id)
         if letter["created_at"] != listed.created_at:  # and so it may have an unknown write by now
             return Result(letter_id, "taken", "its run has gone on since it was listed")
+        if letter["status"] == "completed":
+            return Result(letter_id, "unsettled", _UNSETTLED)
         if not self._wait_for_turn():
             return None
-        redriven_from[letter_id] = self._store.database
+        redriven[letter_id] = Redriven(self._store.database, adopts=listed.is_copy)
         outcome = self._app(letter)
         if inspect.isawaitable(outcome):
             outcome = asyncio.run_coroutine_threadsafe(_awaited(outcome), self._loop).result()
@@ -135,6 +138,8 @@ class Redrive:
             return Result(letter_id, "error", self.stopped)
         if outcome.dead_letter_error:
             raise StoreError(outcome.dead_letter_error)
+        if outcome.status == "completed" and outcome.dead_letter_id:
+            return Result(letter_id, "unsettled", _UNSETTLED, outcome.dead_letter_id)
         if outcome.dead_letter_id == letter_id:
             return Result(letter_id, "over_budget", outcome.reason)
         if self._is_open(letter_id):
@@ -156,7 +161,7 @@ class Redrive:
 
     def _record(self, result: Result) -> None:
         self.results.append(result)
-        if result.result in ("completed", "paused"):
+        if result.result in ("completed", "paused", "unsettled"):
             self._failures = 0
         elif result.result in FAILURES and result.result != "over_budget":  # which costs nothing
             self._failures += 1

@@ -6,7 +6,10 @@ import time
 from pathlib import Path
 from textwrap import dedent
 
+from policyloop.core.serialiser import encode_state
+from policyloop.core.state import Run, State
 from policyloop.store import VERSION, new_id, triage
+from policyloop.store.rows import Header
 
 ROOT = Path(__file__).parents[2]
 
@@ -47,6 +50,16 @@ def make_letter(**fields):
         "pending": None,
         "run": {"turn": 1, "tool_calls": 1, "total_tokens": 420, "seconds": 1.5},
     } | fields
+
+
+def save_live(lease, letter_id, target_url=None, *, created_at=None, unknown_write=False):
+    """Save a run as its engine would. It turns up as a letter once the lease lapses."""
+    state = State(chat_id="chat_1", messages=make_letter()["messages"], request={"model": "claude-sonnet-5-6"})
+    state.run = Run(id="run_1", letter_id=letter_id, first_letter_id=letter_id, policy={"name": "support"})
+    facts = {"tool": "", "policy": "support", "context": {}, "unknown_write": unknown_write, "nested": False}
+    header = Header(letter_id, letter_id, created_at or time.time(), chat="", target_url=target_url, **facts)
+    lease.save(encode_state(state), header)
+    return letter_id
 
 
 def eventually(condition, seconds=120):

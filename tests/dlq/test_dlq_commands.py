@@ -159,7 +159,7 @@ def test_export_and_show_give_the_letter_exactly(local, dlq, tmp_path):
 
 
 def test_resolve_leaves_a_running_letter(filled, dlq):
-    filled.hold(600).claim(filled.get("new"))
+    filled.lease(600).claim(filled.get("new"))
     assert "new is running" in dlq("resolve", "new", "pause", "--note", "refunded by phone", code=1).output
     assert dlq.json("resolve", "--rule", "loop") == {"resolved": ["mail"]}
     assert states(filled) == {"old": "open", "mail": "resolved", "new": "running", "pause": "resolved"}

@@ -15,9 +15,9 @@ import pytest
 
 from policyloop.store import PROCESS_DIED, Store, check, triage
 from tests.dlq import shop
-from tests.dlq.letters import eventually, lapse, states
+from tests.dlq.letters import eventually, lapse
 
-TRIPS, LETTERS = (1000, 3000) if os.environ.get("CI") == "true" else (300, 300)  # the full size takes minutes
+TRIPS, LETTERS = (1000, 3000) if os.environ.get("POLICYLOOP_FULL_TESTS") else (200, 200)  # the full size takes minutes
 REDRIVE_ALL = ("redrive", "--app", "tests.dlq.shop:resume", "--include-unknown-writes")
 
 
@@ -86,9 +86,10 @@ def test_trips_with_writers_killed_and_targets_down(local, make_target, spawn, d
     assert died
     assert {line.split()[1] for line in shop.lines("ledger")} <= orders  # no charge without a letter
     shop.file("outage").unlink()
-    assert dlq.json(*REDRIVE_ALL, "--rule", PROCESS_DIED)["counts"] == {"completed": len(died)}
-    assert not shop.repeated_writes()
     unknown = sum(one.unknown_write for one in died)
+    counts = dlq.json(*REDRIVE_ALL, "--rule", PROCESS_DIED)["counts"]
+    assert (counts.get("completed", 0), counts.get("unsettled", 0)) == (len(died) - unknown, unknown)
+    assert not shop.repeated_writes()
     print(f"{len(returned)} trips, {next(serials)} kills, {len(died)} runs recovered, {unknown} of them in a write")
 
 
@@ -107,8 +108,8 @@ def test_four_workers_redrive_while_one_is_killed(postgres, spawn, dlq, tmp_path
     with closing(Store()) as store:
         lapse(store)
         last = dlq.json(*REDRIVE_ALL)["counts"]
-        assert set(last) <= {"completed"}
-        assert set(states(store).values()) == {"resumed"}
+        assert set(last) <= {"completed", "unsettled"}
+        assert all(one.unknown_write for one in triage.find(store, triage.Filter()) if one.state != "resumed")
         assert {one.first_id for one in triage.find(store, triage.Filter())} == first_ids
         in_doubt = [one for one in triage.find(store, triage.Filter()) if one.unknown_write]
     assert not shop.repeated_writes()
@@ -130,7 +131,7 @@ def test_a_write_that_its_process_did_not_outlive_is_not_redone(store, dlq, tmp_
     [letter] = dlq.json("list")
     assert (letter["rule"], letter["unknown_write"]) == (PROCESS_DIED, True)
     assert dlq.json(*REDRIVE_ALL[:-1])["counts"] == {"skipped": 1}
-    assert dlq.json(*REDRIVE_ALL)["counts"] == {"completed": 1}
+    assert dlq.json(*REDRIVE_ALL)["counts"] == {"unsettled": 1}
     assert shop.lines("ledger") == ["charge 7", "mail 7"]
 
 

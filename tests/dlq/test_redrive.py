@@ -9,7 +9,7 @@ from policyloop.store import PROCESS_DIED, triage
 from policyloop.testing import ScriptedModel, call
 from policyloop.tooling.redrive import Redrive
 from tests.dlq import shop
-from tests.dlq.letters import eventually, lapse, make_letter, states
+from tests.dlq.letters import eventually, lapse, make_letter, save_live, states
 from tests.support.runs import MODEL, TASK
 
 APP = ("redrive", "--app", "tests.dlq.shop:resume")
@@ -77,11 +77,11 @@ def test_a_letter_is_not_redriven_again_from_its_database_target(local, dlq, mak
 
 
 def test_a_checkpoint_that_gains_an_unknown_write_after_it_was_listed_is_left(local):
-    saved, hold, resumed = make_letter(rule=PROCESS_DIED), local.hold(600), []
-    hold.checkpoint(saved, None)
+    saved, lease, resumed = make_letter(rule=PROCESS_DIED), local.lease(600), []
+    save_live(lease, saved["id"])
     lapse(local)
     listed = oldest_first(local)
-    hold.checkpoint(saved | {"created_at": saved["created_at"] + 1, "unknown_write": True}, None)
+    save_live(lease, saved["id"], unknown_write=True)
     lapse(local)
     job = Redrive(local, resumed.append)
     job.run(listed)
@@ -147,7 +147,7 @@ def test_one_letter_that_raises_or_is_taken_stops_no_other(local, ids):
         if letter["id"] == ids[0]:
             raise SystemExit("no such tenant")
         if letter["id"] == ids[1]:
-            local.hold(60).claim(letter)
+            local.lease(60).claim(letter)
         return shop.resume(letter)
 
     job = Redrive(local, app, concurrency=1)

@@ -19,12 +19,8 @@ from policyloop.store import (
     drivers,
     triage,
 )
-from tests.dlq.letters import awkward_letter, eventually, lapse, make_letter, python, states
+from tests.dlq.letters import awkward_letter, eventually, lapse, make_letter, python, save_live, states
 from tests.support.postgres import free_port
-
-
-def checkpoint(**fields):
-    return make_letter(rule=PROCESS_DIED, **fields)
 
 
 @pytest.mark.parametrize("size", [0, 30_000_000])
@@ -116,7 +112,6 @@ def test_a_fork_in_the_middle_of_another_threads_transaction_locks_nobody_out(st
         ("sqlite://x.db", "here/x.db"),
         ("sqlite:///x.db", "here/x.db"),
         ("sqlite:///new-folder/x.db", "here/new-folder/x.db"),
-        ("sqlite:///usr/x.db", "here/usr/x.db"),
         ("sqlite:///~/x.db", "x.db"),
         ("{folder}/x.sqlite3", "x.sqlite3"),
         ("x.DB", "here/x.DB"),
@@ -124,7 +119,7 @@ def test_a_fork_in_the_middle_of_another_threads_transaction_locks_nobody_out(st
     ],
 )
 def test_a_sqlite_url_leads_where_it_was_meant_to(tmp_path, monkeypatch, typed, file):
-    (tmp_path / "here" / "usr").mkdir(parents=True)
+    (tmp_path / "here").mkdir()
     monkeypatch.chdir(tmp_path / "here")
     monkeypatch.setenv("HOME", str(tmp_path))
     url = typed if isinstance(typed, Path) else typed.format(folder=tmp_path)
@@ -148,8 +143,8 @@ def test_a_database_in_another_encoding(postgres, encoding):
 
 
 def test_a_newer_store_is_refused(store):
-    store.database.change("UPDATE policyloop_format SET version = 2")
-    with pytest.raises(StoreError, match="has format 2"):
+    store.database.change("UPDATE policyloop_format SET version = 99")
+    with pytest.raises(StoreError, match="has format 99"):
         Store().check()
 
 
@@ -178,10 +173,10 @@ def test_a_store_that_cannot_work_says_why_without_its_password(tmp_path, url, c
 
 def test_the_store_outlives_a_server_restart(postgres):
     with closing(Store(postgres.new_database())) as store:
-        hold, letter = store.hold(600), make_letter()
-        hold.checkpoint(checkpoint(), None)
+        lease, letter = store.lease(600), make_letter()
+        save_live(lease, "dl_live")
         postgres.restart()
-        hold.finish(letter, None)
+        lease.finish(letter, None)
         assert states(store) == {letter["id"]: "open"}
 
 
@@ -216,7 +211,7 @@ def test_a_frozen_server_is_given_up_on(postgres, monkeypatch):
     [
         ("{}", "json.loads"),
         ({"messages": []}, "version"),
-        (make_letter(version=2), "upgrade policyloop"),
+        (make_letter(version=99), "upgrade policyloop"),
         ({"version": 1}, "'id' is missing"),
         (make_letter(messages="hello"), "'messages' cannot be of type str"),
         (make_letter(decisions=[1]), "'decisions' must be an object"),
@@ -234,7 +229,7 @@ def test_of_many_claims_one_wins(store):
 
     def claim(_):
         with closing(Store()) as own, suppress(AlreadyResumed):
-            own.hold(600).claim(pause)
+            own.lease(600).claim(pause)
             return True
 
     with ThreadPoolExecutor(8) as pool:
@@ -242,42 +237,45 @@ def test_of_many_claims_one_wins(store):
 
 
 def test_a_claim_is_released_or_finished(store):
-    letter, first, second = make_letter(), store.hold(600), store.hold(600)
+    letter, first, second = make_letter(), store.lease(600), store.lease(600)
     first.claim(letter)
     assert states(store) == {letter["id"]: "running"}
-    first.release()
+    first.undo()
     assert states(store) == {letter["id"]: "open"}
     second.claim(letter)
     pause = make_letter(status="paused")
     second.finish(pause, None)
     assert states(store) == {letter["id"]: "resumed", pause["id"]: "paused"}
     with pytest.raises(AlreadyResumed, match="resumed already"):
-        store.hold(600).claim(letter)
+        store.lease(600).claim(letter)
 
 
 def test_a_finished_run_leaves_no_checkpoint(store):
-    hold = store.hold(600)
-    hold.checkpoint(checkpoint(), None)
-    hold.finish(None, None)
-    assert store.database.read("SELECT id FROM policyloop_letters UNION SELECT id FROM policyloop_bodies") == []
+    lease = store.lease(600)
+    save_live(lease, "dl_live")
+    lease.finish(None, None)
+    assert store.database.read("SELECT id FROM policyloop_letters UNION SELECT journal FROM policyloop_pages") == []
 
 
 def test_a_checkpoint_takes_the_place_of_the_claimed_letter(store):
-    letter, saved, hold = make_letter(), checkpoint(), store.hold(600)
-    hold.claim(letter)
-    hold.checkpoint(saved, None)
-    hold.checkpoint(saved | {"unknown_write": True}, None)
+    letter, lease = make_letter(), store.lease(600)
+    lease.claim(letter)
+    save_live(lease, "dl_live")
+    save_live(lease, "dl_live", unknown_write=True)
     lapse(store)
-    assert states(store) == {letter["id"]: "resumed", saved["id"]: "open"}
-    assert store.get(saved["id"])["unknown_write"]
+    assert states(store) == {letter["id"]: "resumed", "dl_live": "open"}
+    assert triage.find(store, triage.Filter(id=["dl_live"]))[0].unknown_write
+    assert store.get("dl_live")["rule"] == PROCESS_DIED
 
 
 @pytest.mark.parametrize("held", ["claim", "checkpoint"])
 @pytest.mark.parametrize("then", ["running", "finished", "resolved", "purged"])
 def test_a_worker_that_was_taken_for_dead_is_fenced_off(store, held, then):
-    saved, slow, other = checkpoint(), store.hold(600), store.hold(600)
-    taken = saved if held == "checkpoint" else make_letter()
-    slow.claim(taken) if held == "claim" else slow.checkpoint(saved, None)
+    slow, other = store.lease(600), store.lease(600)
+    if held == "claim":
+        slow.claim(taken := make_letter())
+    else:
+        taken = store.get(save_live(slow, "dl_live"))
     lapse(store)
     if then in ("running", "finished"):
         other.claim(taken)
@@ -287,45 +285,45 @@ def test_a_worker_that_was_taken_for_dead_is_fenced_off(store, held, then):
         (triage.resolve if then == "resolved" else triage.purge)(store, triage.Filter())
     before = states(store)
     with pytest.raises(LeaseLost):
-        slow.checkpoint(saved, None)
+        save_live(slow, "dl_live")
     with pytest.raises(LeaseLost):
         slow.finish(make_letter(), None)
-    slow.release()
+    slow.undo()
     assert states(store) == before
 
 
 def test_a_lapse_that_nobody_used_stops_nothing_and_its_copies_go_stale(store):
-    copy, hold = checkpoint(), store.hold(600)
-    hold.checkpoint(copy, None)
+    lease = store.lease(600)
+    copy = store.get(save_live(lease, "dl_live"))
     lapse(store)
-    hold.checkpoint(copy | {"run": {"turn": 2}}, None)
+    save_live(lease, "dl_live")
     lapse(store)
-    with pytest.raises(AlreadyResumed, match="later checkpoint"):
-        store.hold(600).claim(copy)
-    hold.finish(None, None)
+    with pytest.raises(AlreadyResumed, match="later state"):
+        store.lease(600).claim(copy)
+    lease.finish(None, None)
     assert states(store) == {}
     with pytest.raises(AlreadyResumed):
-        store.hold(600).claim(copy)
+        store.lease(600).claim(copy)
 
 
-def test_the_heartbeat_renews_a_lease_until_its_hold_is_dropped(store):
+def test_the_heartbeat_renews_a_lease_until_it_is_dropped(store):
     def until():
         return store.database.read("SELECT lease_until FROM policyloop_letters")[0][0]
 
-    saved, hold = checkpoint(), store.hold(0.4)
-    hold.checkpoint(saved, None)
+    lease = store.lease(0.4)
+    save_live(lease, "dl_live")
     first = until()
     eventually(lambda: until() > first + 0.4)
-    del hold
-    eventually(lambda: states(store) == {saved["id"]: "open"})
+    del lease
+    eventually(lambda: states(store) == {"dl_live": "open"})
 
 
 def test_a_purged_letter_cannot_be_resumed_a_second_time(store):
-    letter, hold = make_letter(), store.hold(600)
-    hold.claim(letter)
+    letter, lease = make_letter(), store.lease(600)
+    lease.claim(letter)
     assert triage.purge(store, triage.Filter()) == 0
-    hold.finish(None, None)
+    lease.finish(None, None)
     assert triage.purge(store, triage.Filter()) == 1
     assert "acme" not in str(store.database.read("SELECT * FROM policyloop_letters"))
     with pytest.raises(AlreadyResumed):
-        store.hold(600).claim(letter)
+        store.lease(600).claim(letter)

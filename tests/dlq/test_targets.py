@@ -8,7 +8,7 @@ import pytest
 
 from policyloop.store import PROCESS_DIED, StoreError, check, check_target, deliver_now, delivery, targets, triage, urls
 from policyloop.store.targets.rabbitmq import Target as RabbitMQTarget
-from tests.dlq.letters import awkward_letter, eventually, lapse, make_letter, python
+from tests.dlq.letters import awkward_letter, eventually, lapse, make_letter, python, save_live
 from tests.support.postgres import free_port
 
 
@@ -65,17 +65,17 @@ def test_a_target_that_is_down_gets_its_letters_later(local, target, dlq):
 
 
 def test_a_run_that_ends_while_its_lapsed_checkpoint_is_sent_still_arrives(local, target, monkeypatch):
-    saved, hold = make_letter(rule=PROCESS_DIED), local.hold(600)
+    saved, lease = make_letter(rule=PROCESS_DIED), local.lease(600)
     final, load = make_letter(id=saved["id"], created_at=saved["created_at"] + 1), delivery.load
 
     def finish_meanwhile(*arguments):
         monkeypatch.setattr(delivery, "load", load)
         read = load(*arguments)
-        hold.finish(final, target.url)
+        lease.finish(final, target.url)
         return read
 
     monkeypatch.setattr(delivery, "load", finish_meanwhile)
-    hold.checkpoint(saved, target.url)
+    save_live(lease, saved["id"], target.url, created_at=saved["created_at"])
     lapse(local)
     eventually(lambda: target.arrived() == {final["id"]: final})
 
@@ -148,9 +148,9 @@ def test_a_silent_target_holds_up_nothing(local, make_target, monkeypatch):
 
 def test_a_checkpoint_is_delivered_only_once_it_lapses_and_a_pause_never(local, make_target):
     target = make_target("sqlite")
-    saved, plain, hold = make_letter(rule=PROCESS_DIED), make_letter(), local.hold(600)
-    hold.checkpoint(saved, target.url)
-    local.hold(600).finish(make_letter(status="paused"), target.url)
+    saved, plain, lease = make_letter(rule=PROCESS_DIED), make_letter(), local.lease(600)
+    saved = local.get(save_live(lease, saved["id"], target.url))
+    local.lease(600).finish(make_letter(status="paused"), target.url)
     local.put(plain, target.url)
     delivered(local)
     assert list(target.arrived()) == [plain["id"]]

@@ -59,6 +59,10 @@ def write(folder, engine):
     tripped = run(lookups, [thinking("It was paid."), call("refund", {"order": "A-1", "cents": 500})])
     save("letter.json", json.dumps(tripped.state))
     save("paused.json", json.dumps(run(call("refund", {"order": "A-2", "cents": 90000})).state))
+    chat, options = engine.chat("ticket-81"), {"model": "claude-sonnet-5-6", "max_tokens": 1024}
+    for number in range(9):  # enough for a snapshot, and a message after it
+        client = ScriptedModel([call("refund", {"order": f"C-{number}", "cents": 500}), "Done."]).client()
+        chat.send(client, "Refund it.", key=f"m{number}", tools=Till().tools, context={"tenant": "zenith"}, **options)
     run(call("refund", {"order": "A-3", "cents": 500}), "It is refunded.")
 
 

@@ -11,10 +11,10 @@ from click.testing import CliRunner
 from policyloop import AlreadyResumed, Engine
 from policyloop.cli import main
 from policyloop.store import PROCESS_DIED, VERSION
-from policyloop.store.database import FORMAT
-from policyloop.testing import VirtualClock, call
+from policyloop.store.schema import FORMAT
+from policyloop.testing import ScriptedModel, VirtualClock, call
 from tests.formats.samples import Till
-from tests.support.runs import Driver, results
+from tests.support.runs import MODEL, Driver, results
 
 HERE = Path(__file__).parent
 
@@ -64,7 +64,7 @@ def test_a_policy_and_its_tests(folder):
 
 def test_a_letter_resumes_with_its_thinking_and_its_unknown_write(folder, engine):
     letter, till = read(folder / "letter.json"), Till()
-    outcome = Driver().resume(letter, asks_again("A-1"), till.tools, engine=engine)
+    outcome = Driver().resume(letter, asks_again("A-1"), till.tools, engine=engine, adopt=True)
     assert_refused(outcome, till)
     assert outcome.messages[: len(letter["messages"])] == letter["messages"]
     assert outcome.messages[3]["content"][0]["type"] == "thinking"
@@ -82,7 +82,7 @@ def test_a_letter_replays(folder):
 
 def test_a_pause_is_approved_once(folder, engine):
     paused, till = read(folder / "paused.json"), Till()
-    options = {"engine": engine, "approvals": {paused["pending"]["calls"][0]["id"]: True}}
+    options = {"engine": engine, "adopt": True, "approvals": {paused["pending"]["calls"][0]["id"]: True}}
     assert Driver().resume(paused, ["It is refunded."], till.tools, **options).status == "completed"
     with pytest.raises(AlreadyResumed):
         Driver().resume(paused, ["It is refunded."], till.tools, **options)
@@ -107,4 +107,15 @@ def test_a_store_is_listed_and_all_in_it_resumes(folder, old_store, engine):
         assert_refused(Driver().resume(one["id"], asks_again(order), till.tools, engine=engine), till)
     Driver().resume(paused["id"], ["It is refunded."], till.tools, engine=engine, approvals={waiting["id"]: True})
     assert till.refunds == ["A-2"]
-    assert [one["state"] for one in listed()] == ["resumed"] * 3
+    assert [one["state"] for one in listed()] == ["open", "open", "resumed"]  # the two with an unknown write stay
+
+
+def test_a_stored_chat_goes_on(folder, old_store, engine):
+    chat, till = engine.chat("ticket-81"), Till()
+    earlier = chat.messages
+    assert len(earlier) == (0 if folder.name == "v1" else 36)
+    options = {"tools": till.tools, "context": {"tenant": "zenith"}, "model": MODEL, "max_tokens": 1024}
+    outcome = chat.send(ScriptedModel(asks_again("C-9")).client(), "And this one.", **options)
+    assert (outcome.messages[:-4], till.refunds) == (earlier, ["C-9"])
+    if earlier:
+        assert chat.send(ScriptedModel([]).client(), "Refund it.", key="m0").messages == earlier[:4]

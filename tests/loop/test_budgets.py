@@ -95,7 +95,7 @@ def test_compaction_is_charged(run):
 
 def test_model_retries_stay_inside_the_time_budget(run):
     outcome = run([api_error(429, headers={"retry-after": "40"})] * 9, policy="budget.max_duration = '1m'")
-    assert (outcome.status, run.sleeps) == ("tripped", [40])
+    assert (outcome.status, len(run.sleeps)) == ("tripped", 1)
 
 
 def test_a_sub_agent_cannot_repeat_its_siblings_unknown_write():

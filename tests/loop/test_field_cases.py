@@ -324,7 +324,7 @@ def test_31_five_useful_turns_under_a_cap_of_five(run):
     assert said(outcome) == [f"value of {number}" for number in range(5)]
 
 
-@pytest.mark.parametrize("summary", [[api_error(400)], [api_error(529)] * 4, [reply()], [" "], [["On it.", CHARGE]]])
+@pytest.mark.parametrize("summary", [[api_error(400)], [api_error(500)] * 4, [reply()], [" "], [["On it.", CHARGE]]])
 def test_32_the_summary_fails(run, summary):
     shop = Shop()
     outcome = run(ScriptedModel([["Looking.", LOOKUP], *summary], summary=None), shop.tools, "budget.max_turns = 1")

@@ -64,7 +64,7 @@ def test_a_forced_summary_is_asked_for_without_tools():
 
 def test_a_failed_request_waits_by_the_policy_and_then_trips():
     clock = VirtualClock()
-    client = ScriptedModel(lambda request: api_error(529)).client().with_options(max_retries=0)
+    client = ScriptedModel(lambda request: api_error(500)).client().with_options(max_retries=0)
     with Engine(clock=clock).guard(messages=hello(), **REQUEST) as guard:
         while not guard.done:
             with pytest.raises(anthropic.APIError) as raised:

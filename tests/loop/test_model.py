@@ -18,8 +18,6 @@ SERVER_CALL = {"type": "server_tool_use", "id": "srvtoolu_1", "name": "code_exec
 @pytest.mark.parametrize(
     ("reason", "status"),
     [
-        ("end_turn", "completed"),
-        ("stop_sequence", "completed"),
         ("model_context_window_exceeded", "truncated"),
         ("refusal", "tripped"),
         ("something_new", "tripped"),

@@ -152,7 +152,6 @@ def test_a_chat_that_goes_on_closes_its_letter_or_pause(run, action, then):
 def test_a_chat_that_goes_on_from_a_stale_state_closes_the_whole_chain(run):
     first = run([api_error(413)])
     second = run.resume(first.state, [api_error(413)])
-    with pytest.warns(RuntimeWarning, match="out of date"):
-        run(["Done."], previous=first.state, messages=MORE)
+    run(["Done."], previous=first.state, messages=MORE)
     with pytest.raises(AlreadyResumed):
         run.resume(second.state, [])

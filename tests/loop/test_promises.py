@@ -161,7 +161,9 @@ def assert_promises(world):
         assert (outcome.status == "completed") == (outcome.rule in ("model.end_turn", "model.stop_sequence"))
         assert (outcome.text is None) == (outcome.status in ("tripped", "paused"))
         assert outcome.reason
-        if outcome.status == "tripped":
+        # A letter with an unknown write is replaced when its run is resumed and completes.
+        is_latest = outcome is [each for each in world.outcomes if each.dead_letter_id == outcome.dead_letter_id][-1]
+        if outcome.status == "tripped" and is_latest:
             letter = world.engine.store.get(outcome.dead_letter_id)
             assert letter == json.loads(json.dumps(outcome.state)), "6: stored whole"
             assert letter["messages"] == outcome.messages

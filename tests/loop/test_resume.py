@@ -70,6 +70,10 @@ def test_a_mistaken_approval_is_refused(approvals, error):
 def test_an_approval_holds_for_that_input_and_that_call_only(run):
     shop = Shop()
     altered = json.loads(json.dumps(run([CHARGE], shop.tools, ASK).state).replace('"amount": 1200', '"amount": 9900'))
+    with pytest.raises(ValueError, match="was edited"):
+        run.resume(altered, [], shop.tools, ASK, approvals=YES)
+    altered = through_json(run([CHARGE], shop.tools, ASK))
+    altered["pending"]["content"][0]["input"]["amount"] = 9900
     assert run.resume(altered, [], shop.tools, ASK, approvals=YES).pending[0].input["amount"] == 9900
     state = run([CHARGE], shop.tools, ASK).state
     assert run.resume(state, [CHARGE], shop.tools, ASK, approvals=YES).status == "paused"

@@ -110,7 +110,8 @@ def test_backoff_doubles_with_jitter_up_to_its_cap(run):
 def test_retry_after_is_waited_out_or_ends_the_retries(run, asked, budget, sleeps):
     shop = Shop(down(status=429, retry_after=timedelta(seconds=asked)))
     run([LOOKUP, "Done."], shop.tools, f"budget.max_duration = '{budget}'\n{READS}")
-    assert run.sleeps == sleeps
+    assert len(run.sleeps) == len(sleeps)
+    assert all(least <= wait <= least * 1.25 for wait, least in zip(run.sleeps, sleeps, strict=True))
 
 
 def test_a_write_is_retried_only_by_its_own_classes_and_only_if_it_did_not_land(run):

@@ -111,7 +111,7 @@ def refusal_of(state):
     request = {"messages": state["messages"], "tools": state["tools"], "container": "any"}
     if state["system"]:
         request["system"] = state["system"]
-    body = json.dumps(mended(request, state["run"].get("mends", [])))
+    body = json.dumps(mended(request, state["run"].get("chat", {}).get("mends", [])))
     model = ScriptedModel(["Accepted."])
     model.handler(httpx2.Request("POST", "http://127.0.0.1/v1/messages", content=body))
     return next(iter(model.rejected), None)

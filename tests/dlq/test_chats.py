@@ -1,0 +1,282 @@
+"""Stored chats, on both databases."""
+
+import asyncio
+import json
+import time
+from contextlib import aclosing
+
+import anthropic
+import pytest
+
+from policyloop import AlreadyResumed, ChatBusy, Engine, ToolError, events
+from policyloop.store import chats, triage
+from policyloop.testing import ScriptedModel, api_error, call, thinking
+from tests.dlq.letters import lapse, states
+from tests.support.runs import MODEL, READS, Driver, Shop, engine_for, rule, said
+
+CHARGE, LOOKUP = call("charge", {"amount": 1200}), call("lookup", {"key": "a"})
+ASK = rule("tool_call", "ask", tools=["charge"])
+REQUEST = {"model": MODEL, "max_tokens": 1024}
+
+
+@pytest.fixture
+def replica(store):
+    """Each call gives the chat as another process would have it."""
+    engines = []
+
+    def chat(policy="", name="ticket-81"):
+        engines.append(engine_for(policy))
+        return engines[-1].chat(name)
+
+    yield chat
+    for engine in engines:
+        engine.close()
+
+
+def send(chat, script, message="Go on.", **options):
+    return chat.send(ScriptedModel(script).client(), message, **{**REQUEST, **options})
+
+
+def test_any_replica_takes_the_next_message(replica):
+    shop = Shop(TimeoutError())
+    assert (replica().messages, replica().pending, replica().outcome) == ([], [], None)
+    first = send(replica(), [[thinking("Hm."), CHARGE], "Unsure."], tools=shop.tools, system="Be brief.")
+    model = ScriptedModel([CHARGE, "Still unsure."])
+    second = asyncio.run(replica().asend(model.async_client(), [{"type": "text", "text": "Again."}], tools=shop.tools))
+    assert (shop.charges, model.rejected, model.requests[0]["system"]) == ([1200], [], "Be brief.")
+    assert replica().messages == second.messages
+    assert second.messages[:4] == first.messages
+    assert replica().outcome.text == "Still unsure."
+    assert replica(name="another").messages == []
+
+
+def test_a_long_chat_comes_back_whole_through_its_snapshots(replica, store):
+    shop = Shop()
+    for number in range(12):
+        script = [call("charge", {"amount": number}), call("lookup", {"key": "nul \x00 🧾"}), f"Reply {number}."]
+        last = send(replica("tools.charge.once = true"), script, tools=shop.tools, key=f"m{number}")
+    assert chats.load(store.database, "ticket-81").pages_since_snapshot < 20
+    assert replica().messages == last.messages
+    send(replica("tools.charge.once = true"), [call("charge", {"amount": 0}), "No."], tools=shop.tools)
+    assert shop.charges == list(range(12))
+
+
+def test_a_key_that_was_seen_runs_nothing(replica):
+    shop = Shop()
+    first = send(replica(), [CHARGE, "Paid."], tools=shop.tools, key="m1")
+    for _ in range(2):
+        again = send(replica(), [], tools=shop.tools, key="m1")
+        assert (again.text, again.run_id, again.messages, again.usage) == (
+            "Paid.",
+            first.run_id,
+            first.messages,
+            first.usage,
+        )
+        send(replica(), ["Hello."])
+    assert shop.charges == [1200]
+
+
+def test_a_message_sent_while_another_runs_is_refused_and_leaves_no_trace(replica):
+    def lookup(key: str):
+        for attempt in (
+            lambda: send(replica(), [], "Too soon."),
+            lambda: send(replica(), [], key="m1"),
+            lambda: replica().resume(ScriptedModel([]).client(), tools=[]),
+            replica().delete,
+        ):
+            with pytest.raises(ChatBusy):
+                attempt()
+        return replica().outcome
+
+    outcome = send(replica(READS), [LOOKUP, "Done."], tools=[lookup], key="m1")
+    assert (said(outcome), replica().messages) == (["(no output)"], outcome.messages)
+
+
+def test_a_mistake_of_set_up_leaves_the_chat_as_it_was(replica, store):
+    for history in (0, 2):
+        with pytest.raises(anthropic.AuthenticationError):
+            send(replica(), [api_error(401)], key=f"m{history}")
+        assert (len(replica().messages), states(store)) == (history, {})
+        assert send(replica(), ["Hello."], key=f"m{history}").text == "Hello."
+
+
+@pytest.mark.parametrize("by", ["chat", "state", "id"])
+def test_a_pause_is_approved_once(replica, store, by):
+    shop = Shop()
+    paused = send(replica(ASK), [CHARGE], tools=shop.tools, key="m1")
+    [question] = replica().pending
+
+    def approve():
+        client, options = ScriptedModel(["Paid."]).client(), {"tools": shop.tools, "approvals": {question.id: True}}
+        if by == "chat":
+            return replica(ASK).resume(client, **options)
+        return engine_for(ASK).resume(client, paused.state if by == "state" else paused.state["id"], **options)
+
+    assert approve().messages == replica().messages
+    with pytest.raises(AlreadyResumed):
+        approve()
+    assert (shop.charges, replica().pending, list(states(store).values())) == ([1200], [], ["resumed"])
+    assert send(replica(), [], key="m1").text == "Paid."
+
+
+def test_a_new_message_closes_a_pause(replica, store):
+    shop = Shop()
+    paused = send(replica(ASK), [CHARGE], tools=shop.tools)
+    assert len(send(replica(ASK), ["Very well."], "Never mind.").messages) == 3
+    with pytest.raises(AlreadyResumed):
+        Driver().resume(paused.state, [], shop.tools, ASK, approvals={paused.pending[0].id: True})
+    assert (shop.charges, list(states(store).values())) == ([], ["resolved"])
+
+
+def test_a_redrive_goes_on_in_the_chat(replica):
+    tripped = send(replica(), [api_error(402)])
+    Driver().resume(tripped.dead_letter_id, ["Here I am."])
+    assert replica().messages[-1]["content"][0]["text"] == "Here I am."
+
+
+@pytest.mark.parametrize("then", ["send", "resume"])
+def test_a_worker_that_was_taken_for_dead_makes_no_further_write(replica, store, then):
+    shop, taken_over = Shop(), []
+
+    def charge(amount: int):
+        shop.charges.append(amount)
+        lapse(store)
+        assert replica().outcome.rule == "engine.process_died"
+        client = ScriptedModel([CHARGE, "Unsure."]).client()
+        go_on = replica().resume if then == "resume" else lambda client, **more: replica().send(client, "Well?", **more)
+        taken_over.append(go_on(client, tools=shop.tools))
+
+    with pytest.warns(RuntimeWarning, match="taken over"):
+        slow = send(replica(), [[CHARGE, call("charge", {"amount": 5})]], tools=[charge], context={})
+    assert (slow.rule, shop.charges) == ("engine.lease_lost", [1200])
+    assert replica().messages == taken_over[0].messages
+    [listed] = triage.find(store, triage.Filter(state=["open"]))
+    assert listed.unknown_write
+    assert "may have taken effect" in json.dumps(store.get(listed.id)["messages"])
+
+
+def test_a_branch_of_a_stored_chat_sees_its_writes(replica):
+    shop = Shop()
+    state = send(replica(), ["Hello."]).state
+    send(replica(), [CHARGE, "Paid."], tools=shop.tools)
+    Driver()([CHARGE, "Paid."], shop.tools, previous=state, messages=[{"role": "user", "content": "Pay."}])
+    assert (shop.charges, len(replica().messages)) == ([1200], 6)
+
+
+def test_a_stream_yields_the_events_and_stores_the_run_if_it_is_closed(replica):
+    async def heard(script, until=None, **options):
+        async with aclosing(replica().stream(ScriptedModel(script).async_client(), "Hi.", **REQUEST, **options)) as run:
+            seen = []
+            async for event in run:
+                seen.append(event)
+                if type(event) is until:
+                    break
+        return seen
+
+    async def charge(amount: int):
+        await asyncio.Event().wait()
+
+    whole = asyncio.run(heard(["Hello there."], key="m1"))
+    assert "".join(each.text for each in whole if isinstance(each, events.TextDelta)) == whole[-1].outcome.text
+    assert [each.outcome.text for each in asyncio.run(heard([], key="m1"))] == ["Hello there."]
+    with pytest.raises(anthropic.AuthenticationError):
+        asyncio.run(heard([api_error(401)]))
+    asyncio.run(heard([CHARGE], events.AttemptStarted, tools=[charge]))
+    assert replica().outcome.rule == "engine.cancelled"
+
+
+def everything(store):
+    tables = ("letters", "bodies", "pages", "chats", "writes")
+    return str([row for name in tables for row in store.database.read(f"SELECT * FROM policyloop_{name}")])
+
+
+def test_delete_erases_all_but_a_letter_that_someone_must_look_into(replica, store):
+    send(replica(ASK), [CHARGE], "My address is 9 Elm Street.", tools=Shop().tools)
+    assert "Elm" in everything(store)
+    replica().delete()
+    replica().delete()
+    assert (replica().messages, states(store), "Elm" in everything(store)) == ([], {}, False)
+    unsure = send(replica(), [CHARGE, "Unsure."], tools=Shop(TimeoutError()).tools)
+    replica().delete()
+    assert (replica().messages, states(store)) == ([], {unsure.dead_letter_id: "open"})
+
+
+def test_purge_covers_old_chats_and_claims_but_spares_one_that_waits(replica, store, dlq):
+    send(replica(name="done"), [CHARGE, "Paid."], "Elm", tools=Shop().tools)
+    send(replica(ASK, name="waits"), [CHARGE], tools=Shop().tools)
+    soon = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(time.time() + 60))
+    assert "chats" not in dlq.json("purge", "--older-than", "1h")
+    assert "chats" not in dlq.json("purge", "--older-than", soon, "--rule", "other")
+    assert dlq.json("purge", "--older-than", soon, "--dry-run")["chats"] == 1
+    assert dlq.json("purge", "--older-than", soon)["chats"] == 1
+    assert (chats.names(store.database), store.database.read("SELECT * FROM policyloop_writes")) == (["waits"], [])
+    dlq.json("purge", "--older-than", soon, "--state", "all")
+    assert chats.names(store.database) == []
+
+
+@pytest.mark.parametrize(
+    ("mistake", "error"),
+    [
+        (lambda: Engine().chat(81), "must be text"),
+        (lambda: Engine().chat("x" * 201), "200 characters"),
+        (lambda: send(Engine().chat("c"), [], " "), "not blank"),
+        (lambda: send(Engine().chat("c"), [], previous={}), "keeps its own history"),
+        (lambda: send(Engine().chat("c"), [], key=7), "key must be text"),
+        (lambda: Engine().chat("c").resume(None, tools=[]), "no run to resume"),
+    ],
+)
+def test_a_mistake_names_its_cause(mistake, error):
+    with pytest.raises((TypeError, ValueError), match=error):
+        mistake()
+
+
+def step(policy="", **options):
+    """The session as a new process would open it."""
+    return engine_for(policy).session("terminal", **options)
+
+
+def use(id, name="charge", **input):
+    return {"type": "tool_use", "id": id, "name": name, "input": input}
+
+
+def test_a_process_may_exit_between_any_two_steps_of_a_session(store):
+    policy = "tools.lookup.effect = 'read'\n" + rule("tool_call", "ask", "call.input.amount > 100", tools=["charge"])
+    assert step(policy).start("Pay my bill.").step == "continue"
+    reply = {"content": [use("a", "lookup"), use("b", amount=1200)], "stop_reason": "tool_use"}
+    lookup, charge = step(policy).replied(reply).calls
+    assert step(policy).before_call(lookup).action == "run"
+    assert step(policy).after_attempt("a", ToolError("Down.", status=503)).seconds > 0
+    assert step(policy).before_call(lookup).action == "run"
+    assert step(policy).after_attempt("a", {"due": 1200}).result["content"] == '{"due": 1200}'
+    assert step(policy).before_call(charge).question.rule == "it"
+    step(policy).answered("b", True)
+    assert step(policy).before_call(charge).input == {"amount": 1200}
+    assert step(policy).after_attempt("b", "paid").action == "answer"
+    assert step(policy).end_turn().step == "continue"
+    assert "already succeeded" in step(policy).before_call(use("c", amount=1200)).result["content"]
+    outcome = step(policy).finish("It is paid.").outcome
+    assert (outcome.status, outcome.text, outcome.turns) == ("completed", "It is paid.", 3)
+    assert outcome.messages == engine_for().chat("terminal").messages == step().messages
+
+
+def test_a_write_that_a_session_never_heard_the_end_of_is_not_run_again(store):
+    step().start("Pay.")
+    assert step().before_call(use("a", amount=5)).action == "run"
+    assert "may have taken effect" in step().before_call(use("a", amount=5)).result["content"]
+    assert step().before_call(use("b", "mail")).action == "answer"
+    step().end_turn()
+    with pytest.raises(ValueError, match="must not run twice"):
+        step().before_call(use("a", amount=5))
+    assert step().before_call(use("c", amount=6)).action == "run"
+    step().start("Well?")
+    assert [step().before_call(use(f"d{amount}", amount=amount)).action for amount in (5, 6)] == ["answer"] * 2
+    assert [one.unknown_write for one in triage.find(store, triage.Filter())] == [True]
+
+
+def test_two_sessions_that_take_turns_see_each_others_steps(store):
+    definition = {"name": "charge", "input_schema": {"type": "object", "required": ["amount"]}}
+    one, other = (step("tools.charge.max_calls = 2", tools=[definition]) for _ in range(2))
+    one.start("Pay.")
+    assert "invalid" in other.before_call(use("x")).result["content"]
+    verdicts = [session.before_call(use(str(n), amount=n)) for n, session in enumerate((one, other, one))]
+    assert [each.action for each in verdicts] == ["run", "run", "answer"]
