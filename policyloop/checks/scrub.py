@@ -22,10 +22,10 @@ from policyloop.checks.credentials import (
     snake_case,
 )
 
-__all__ = ["REDACTED", "Scrubber", "find_credential", "secret_values"]
+__all__ = ["MAX_PASSES", "REDACTED", "Scrubber", "compiled", "find_credential", "secret_values", "spellings"]
 
 _MAX_DEPTH = 100
-_MAX_PASSES = 5
+MAX_PASSES = 5
 _STOCK_PASSWORDS = re.compile(
     r"(?i)password|postgres(?:ql)?|secret|testing|example|default|localhost|rabbitmq|mongodb|docker|development"
     r"|production|placeholder|unused|database|private|public|\d{,7}"
@@ -33,7 +33,7 @@ _STOCK_PASSWORDS = re.compile(
 
 
 @lru_cache(maxsize=256)
-def _compile(pattern: str) -> Any:
+def compiled(pattern: str) -> Any:
     options = re2.Options()
     options.log_errors = False
     try:
@@ -46,12 +46,12 @@ class Scrubber:
     """Hides credential shapes, the given `secrets` (as they are, escaped or URL-encoded), and matches of `patterns`."""
 
     def __init__(self, secrets: Iterable[str] = (), patterns: Iterable[str] = ()) -> None:
-        self._secrets = {encode(form) for secret in secrets if secret.strip() for form in _spellings(secret)}
-        self._patterns = [_compile(pattern) for pattern in patterns]
+        self._secrets = {encode(form) for secret in secrets if secret.strip() for form in spellings(secret)}
+        self._patterns = [compiled(pattern) for pattern in patterns]
 
     def text(self, text: str) -> str:
         data = encode(text)
-        for _ in range(_MAX_PASSES):  # hiding one credential can lay bare the start of the next
+        for _ in range(MAX_PASSES):  # hiding one credential can lay bare the start of the next
             spans = list(credentials_in(data))
             spans += [span for secret in self._secrets if secret in data for span in _occurrences(secret, data)]
             spans += [match.span() for pattern in self._patterns for match in pattern.finditer(data)]
@@ -103,7 +103,8 @@ def secret_values(environ: Mapping[str, str]) -> list[str]:
         maybe = re.search(r"(?:^|_)(?:key|pass|pat|tokens?|secret|password|salt|webhook)(?:_|$)", name)
         surely = (is_secret_name(name) and not name.endswith("tokens")) or name.endswith("_pass")
         is_pointer = is_path or re.search(r"^(?:old)?pwd$|_(?:file|path|dir|name|id|url|uri|endpoint|sock)$", name)
-        if not is_pointer and (surely or (maybe and is_opaque(value))):
+        is_public = re.search(r"(?:^|_)(?:public|publishable)_", name)
+        if not is_pointer and (surely or (maybe and is_opaque(value) and not is_public)):
             found.append(value)
         if "=" in value or "://" in value:  # a URL or a connection string
             data = encode(value)
@@ -113,7 +114,7 @@ def secret_values(environ: Mapping[str, str]) -> list[str]:
     return list(dict.fromkeys(usable))
 
 
-def _spellings(secret: str) -> set[str]:
+def spellings(secret: str) -> set[str]:
     data = encode(secret)
     return {secret, json.dumps(secret)[1:-1], repr(secret)[1:-1], quote(data), quote(data, safe=""), quote_plus(data)}
 

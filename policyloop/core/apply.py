@@ -374,6 +374,7 @@ def _succeed(state: State, change: changes.Succeed) -> None:
     call = state.calls[change.call_id]
     call.status = "ok"
     call.content = change.content
+    call.is_redacted = change.is_redacted
     call.novelty = change.novelty
 
 

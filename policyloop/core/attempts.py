@@ -60,6 +60,7 @@ def on_returned(ev: Evaluation, event: Returned) -> None:
     call = ev.state.calls[event.call_id]
     policy = ev.setup.policy_of(call.tool)
     content = ev.setup.redact(event.content or "", policy.redact)
+    is_redacted = event.is_redacted or content != (event.content or "")
     is_read_by_policy = policy.failed_when or policy.fingerprint.result or policy.result_rules or policy.shadow_rules
     bindings = ev.about_call(call, result=results.facts_of(content)) if is_read_by_policy else {}
     if policy.failed_when and ev.value("failed_when", policy.failed_when, bindings, call, False):
@@ -75,7 +76,7 @@ def on_returned(ev: Evaluation, event: Returned) -> None:
         novelty = f"{zlib.crc32(kept.encode()):x}" if isinstance(kept, str) else digest(kept)[:16]
     if bindings and results.follow(ev, call, results.matches(ev, call, policy, bindings, event.matched), bindings):
         kept = results.WITHHELD
-    ev.add(Succeed(call.id, kept, novelty, is_partial=kept != content))
+    ev.add(Succeed(call.id, kept, novelty, is_partial=kept != content, is_redacted=is_redacted))
 
 
 def _host_is_told_it_reads(ev: Evaluation, call: Call) -> bool:

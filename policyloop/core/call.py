@@ -58,6 +58,7 @@ class Call(Struct, kw_only=True, omit_defaults=True):
     attempt: int = 0
     retry_in: float | None = None  # seconds until the next attempt, if there is to be one
     content: Content = ""
+    is_redacted: bool = False
     novelty: str = ""  # a success is progress unless the run has seen this before
     error: ErrorFacts | None = None
     other_errors: list[ErrorFacts] = []  # `error` again, about each further violation of the schema
@@ -113,6 +114,7 @@ class Call(Struct, kw_only=True, omit_defaults=True):
             identity=self.identity,
             labels=self.labels if self.attempt or self.status == "ok" else [],
             content=self.content if self.status == "ok" else None,
+            is_redacted=self.is_redacted,
             idempotency_key=self.idempotency_key,
             claim=self.claim,
             is_likely_read=self.is_likely_read,

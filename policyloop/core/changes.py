@@ -147,6 +147,7 @@ class Succeed(_Change, frozen=True):
     content: Content
     novelty: str = ""
     is_partial: bool = False  # it was cut or withheld, after the rules saw it
+    is_redacted: bool = False
 
 
 class Label(_Change, frozen=True):

@@ -177,6 +177,7 @@ class Returned(_Event, frozen=True):
     call_id: str
     content: Content | None = None  # None only where a letter has it among its messages
     matched: list[str] | None = None  # for the trace: the rules that matched a result which was not kept whole
+    is_redacted: bool = False  # for the trace: `content` has been redacted already
 
 
 class Raised(_Event, frozen=True):

@@ -34,6 +34,7 @@ class Past(PastCall, omit_defaults=True):
     claim: Claim | None = None
     is_likely_read: bool = False
     is_outage: bool = False  # it ended in a timeout, an outage or an interruption
+    is_redacted: bool = False  # something in its result was hidden
     is_server: bool = False  # the API ran it
     is_twin: bool = False  # another branch of the chat made it
     is_inherited: bool = False  # a sub-agent learnt of it from its parent
@@ -48,6 +49,7 @@ class Past(PastCall, omit_defaults=True):
 class Memory(Struct, omit_defaults=True):
     history: list[Past] = []
     labels: list[str] = []
+    has_redactions: bool = False
     unknown_writes: list[Past] = []
     to_check: list[str] = []  # the ids of those made since the user's last message, by this run or its sub-agents
     last_write: Past | None = None  # it succeeded, and no other write or user message has come since
@@ -58,6 +60,7 @@ class Memory(Struct, omit_defaults=True):
 
     def remember(self, past: Past) -> None:
         self.history.append(past)
+        self.has_redactions |= past.is_redacted
         if past.labels:
             self.labels = list(dict.fromkeys([*self.labels, *past.labels]))
         if past.outcome_unknown:
@@ -102,6 +105,7 @@ class Memory(Struct, omit_defaults=True):
             return self
         memory = Memory.of(kept[::-1])
         memory.labels = self.labels
+        memory.has_redactions = self.has_redactions
         memory.claims = dict(list(self.claims.items())[-count:])  # the store keeps a claim for longer
         return memory
 

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from policyloop.cel.spelling import nearest
+from policyloop.checks.content import text_of
+from policyloop.checks.credentials import REDACTED
 from policyloop.checks.schema_defaults import filled
 from policyloop.checks.violation import Violation, as_json
 from policyloop.core import writes
@@ -150,6 +152,7 @@ def _past(ev: Evaluation, told: Told, run_id: str) -> Past:
         call.input = filled(told.input, defaults, defaults) if defaults else told.input
     if told.status == "ok":
         call.status, call.content = "ok", told.content
+        call.is_redacted = REDACTED in text_of(told.content)
     elif told.status == "unknown":
         call.error = ErrorFacts("timeout" if told.is_outage else "failed", outcome_unknown=policy.effect == "write")
     if policy.effect != "read" and told.status in ("ok", "unknown"):

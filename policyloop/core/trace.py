@@ -31,7 +31,8 @@ def traced(state: State, event: Event, decided: Sequence[Change]) -> Event:
                 return event
             if isinstance(change, Succeed):
                 matched = [rule for each in decided if isinstance(each, Matched) for rule in each.rules]
-                return replace(event, content=change.content, matched=matched if change.is_partial else None)
+                known = matched if change.is_partial else None
+                return replace(event, content=change.content, matched=known, is_redacted=change.is_redacted)
             if isinstance(change, Fail):  # by `failed_when`
                 return replace(event, content=change.error.message)
     if isinstance(event, TurnOpened | CallAdded):

@@ -6,16 +6,22 @@ from typing import Any, NamedTuple
 
 from policyloop.cel import CelError
 from policyloop.checks.content import Json
+from policyloop.checks.credentials import REDACTED
 from policyloop.checks.fingerprint import digest, identifying, without_nulls
 from policyloop.checks.schema_defaults import required_fields
 from policyloop.core.call import Call
 from policyloop.core.memory import Claim, Identity, Past
 from policyloop.core.rules import Evaluation
+from policyloop.core.trust import said_by_people
 from policyloop.policy import ToolPolicy, Writes
 from policyloop.policy.model import snake_case
 
 _DOUBTED = "An identical call earlier may already have taken effect: its outcome is unknown."
 _REWORDED = "An earlier call with the same identifying fields may already have taken effect: its outcome is unknown."
+_HOLDS_A_MARK = (
+    f"Its input holds {REDACTED}, which stands for a value that is hidden from you, and could overwrite that value."
+    " Leave the mark out: change only the other parts, or tell the user."
+)
 _KEY_CHARS = 24
 _PROSE = ("prose",)  # a tuple, so that no input can spell it
 _WORD = re.compile(r"[(\"'“]?[^\W\d_]+(?:['’-][^\W\d_]+)*[.,;:!?)\"'”]*")  # noqa: RUF001
@@ -102,10 +108,20 @@ def _is_prose(text: str, least: int) -> bool:
 def objection(ev: Evaluation, call: Call, policy: ToolPolicy) -> Objection | None:
     if call.identity is None:
         return None
+    if _writes_back_a_mark(ev, call):
+        remedy = "To let the model see the value, shorten `redact` for the tool that returned it."
+        return Objection("refuse", "engine.redacted_input", _HOLDS_A_MARK, remedy, "")
     unknown = _unknown(ev, call, policy) if call.effect == "write" else None
     if unknown and unknown.action != "warn":
         return unknown
     return _repeated(ev, call, policy) or unknown
+
+
+def _writes_back_a_mark(ev: Evaluation, call: Call) -> bool:
+    """A model that reads a file and writes it back would put the mark over the value that was hidden from it."""
+    if not ev.state.memory.has_redactions or call.is_likely_read or REDACTED not in str(call.input):
+        return False
+    return not any(REDACTED in words for words in said_by_people(ev.state))
 
 
 def _unknown(ev: Evaluation, call: Call, policy: ToolPolicy) -> Objection | None:

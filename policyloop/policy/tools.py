@@ -1,6 +1,7 @@
 """Compile a policy's retry classes and its settings by tool pattern."""
 
 from policyloop import cel
+from policyloop.cel.spelling import suggest
 from policyloop.policy import globs
 from policyloop.policy.draft import Draft
 from policyloop.policy.layers import BUILTINS, Layer
@@ -13,6 +14,8 @@ _EXPRESSIONS = {
     "fingerprint.result": ("tool_result", None),
     "breaker.key": ("tool_call", None),
 }
+
+REDACTIONS = ("environment", "credentials", "email", "card", "iban", "phone", "ssn")
 
 Patterns = dict[str, dict[str, Setting]]
 
@@ -42,6 +45,7 @@ def compile_patterns(draft: Draft) -> Patterns:
         for pattern in layer.settings("tools"):
             override(patterns.setdefault(globs.api_name(pattern), {}), _flattened(draft, layer, pattern))
     _check_ties(draft, patterns)
+    _check_redactions(draft)
     for pattern, settings in patterns.items():
         _check_breaker(draft, pattern, patterns)
         for name, setting in list(settings.items()):
@@ -64,6 +68,25 @@ def _flattened(draft: Draft, layer: Layer, pattern: str) -> dict[str, Setting]:
         message = "a fingerprint takes one of `ignore`, `only` and `key`"
         draft.error(settings[name].place, "misplaced-key", message, "keep one", on_key=True)
     return settings
+
+
+def _check_redactions(draft: Draft) -> None:
+    """A misspelt kind would hide nothing."""
+    named: list[str] = []
+    for layer in draft.layers:
+        written = layer.written("redact").get("named")
+        named += written if isinstance(written, dict) else []
+        for name, setting in layer.settings("redact", "named").items():
+            if name in REDACTIONS:
+                draft.error(setting.place, "bad-value", "is a built-in kind", "give it another name", on_key=True)
+    known = [*REDACTIONS, *named]
+    for layer in draft.layers if draft.layers.complete else ():
+        for pattern, table in layer.data.get("tools", {}).items():
+            for index, kind in enumerate(table.get("redact", ())):
+                if kind not in known:
+                    place = layer.source.at("tools", pattern, "redact", index)
+                    help = suggest(kind, known, f"use one of {', '.join(known)}, or define it under [redact.named]")
+                    draft.error(place, "unknown-redaction", f"there is no kind of data `{kind}`", help)
 
 
 def _check_breaker(draft: Draft, pattern: str, patterns: Patterns) -> None:
