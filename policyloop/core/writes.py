@@ -50,8 +50,13 @@ def identity_of(ev: Evaluation, call: Call, policy: ToolPolicy) -> Identity:
     values = without_nulls(values)
 
     rule = policy.fingerprint
-    keys = [call.fingerprint, digest(call.tool, identifying(values, rule))]
     has_own_fingerprint = bool(rule.only or rule.ignore or rule.key)
+
+    def key_of(value: Any) -> str:
+        # Most calls have only one spelling, whose digest is known already.
+        return call.fingerprint if not has_own_fingerprint and value == call.input else digest(call.tool, value)
+
+    keys = [call.fingerprint, key_of(identifying(values, rule))]
     if has_own_fingerprint:
         keys.append(digest(call.tool, call.input))  # which holds under any later policy
     if policy.idempotency_key:
@@ -63,7 +68,7 @@ def identity_of(ev: Evaluation, call: Call, policy: ToolPolicy) -> Identity:
         schema = signature.schema.schema if signature.schema else {}
         core = _identifying(values, schema, schema, ev.policy.writes)
         if _identifies(core):
-            loose = digest(call.tool, core)[:_KEY_CHARS]
+            loose = key_of(core)[:_KEY_CHARS]
     return Identity(list(dict.fromkeys(key[:_KEY_CHARS] for key in keys)), loose, ev.policy.revision)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import anthropic
 import httpx2
+import pydantic
 
 from policyloop.checks.content import Json
 from policyloop.loop.fallbacks import ATTEMPTS, AttemptRecorder, with_declined
@@ -20,6 +21,18 @@ _LONGEST_REPLY_SECONDS = 3600
 _LONG_REPLY_TOKENS = 21_333  # past this the SDK expects a reply to outlast its default timeout
 _STREAM_IDLE_SECONDS = 300  # the SDK's own limit, which it drops when a request has a timeout
 _BETA_MIDDLEWARE = (anthropic.BetaRefusalFallbackMiddleware, anthropic.BetaAutoResumeMiddleware)
+
+
+class _AlreadyPlain(pydantic.BaseModel):
+    """Spares the SDK its walk over a value, which for a long history costs more than all else in a turn.
+
+    The SDK copies each dict and list of a request, but takes the dump of a model as it comes.
+    """
+
+    value: Any
+
+    def model_dump(self, **options: Any) -> Any:
+        return self.value
 
 
 class Endpoint:
@@ -36,6 +49,7 @@ class Endpoint:
             client = client.with_options(middleware=[*client.middleware, AttemptRecorder()])
         # The SDK's own middleware acts only on the beta endpoint.
         is_beta = needs_beta(keywords) or any(isinstance(each, _BETA_MIDDLEWARE) for each in client.middleware)
+        self._may_share = not client.middleware  # middleware could change a request in place
         self._create = (client.beta if is_beta else client).messages.with_raw_response.create
 
     async def reply(self, request: Json, seconds: float, assembly: Assembly, on_text: Report[str] | None) -> Json:
@@ -44,6 +58,9 @@ class Endpoint:
         A stream is built in `assembly`, which tells what it cost even if this raises. `on_text` hears its text.
         """
         request = {**request, "timeout": _at_most(self._timeout, seconds)}
+        for name in ("messages", "tools") if self._may_share else ():
+            if name in request:
+                request[name] = _AlreadyPlain(value=list(request[name]))
         if not request.get("stream"):
             return checked_reply(await self._runtime.within(seconds, lambda _: self._whole(request), None))
 

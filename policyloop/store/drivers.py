@@ -40,6 +40,7 @@ class SQLite:
 
     def __init__(self, url: str) -> None:
         self.path = sqlite_file(url)
+        self._is_durable = True  # how its one connection commits now
 
     def connect(self) -> sqlite3.Connection:
         self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -52,6 +53,7 @@ class SQLite:
         except sqlite3.Error:
             connection.close()
             raise
+        self._is_durable = True
         return connection
 
     @staticmethod
@@ -63,7 +65,9 @@ class SQLite:
         return connection.execute(self.spell(statement), values).fetchall()
 
     def begin(self, connection: sqlite3.Connection, durable: bool = True) -> None:
-        connection.execute("PRAGMA synchronous=FULL" if durable else "PRAGMA synchronous=NORMAL")
+        if durable != self._is_durable:
+            connection.execute("PRAGMA synchronous=FULL" if durable else "PRAGMA synchronous=NORMAL")
+            self._is_durable = durable
         connection.execute("BEGIN IMMEDIATE")
 
     def batch(self, connection: sqlite3.Connection, statements: Sequence[tuple[str, Values]], durable: bool) -> bool:

@@ -11,7 +11,7 @@ from contextlib import closing
 from functools import partial
 from pathlib import Path
 
-from policyloop.store import PROCESS_DIED, Store
+from policyloop.store import Store
 from policyloop.store.rows import Prepared
 from tests.dlq.letters import make_letter
 from tests.support.postgres import Postgres
@@ -74,11 +74,6 @@ def measure(url, size, folder):
             f"  the report of {REPORTED:,} twenty-turn letters is {(folder / 'page.html').stat().st_size / 1e6:.0f} MB"
         )
         print(f"  put, one turn: {median_ms(lambda: store.put(make_letter(), None), 200):.2f} ms")
-        for turns in (10, 100, 1000):
-            hold = store.hold(60)
-            save = partial(hold.checkpoint, conversation(turns) | {"rule": PROCESS_DIED}, None)
-            print(f"  checkpoint, {turns} turns: {median_ms(save, 20):.2f} ms")
-            hold.finish(None, None)
 
 
 def main(size):

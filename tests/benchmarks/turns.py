@@ -70,11 +70,13 @@ def own_loop(engine, client, task):
 
 def own_jobs(model, wait):
     client, async_client, engine = client_of(model), async_client_of(model), Engine()
-    task = {**REQUEST, "messages": MESSAGES, "tools": [lookup]}
+    task = {**REQUEST, "messages": MESSAGES, "tools": [Tool(lookup, effect="write")]}  # and so journalled
+    reads = [Tool(lookup, effect="read")]
     return {
         BARE: lambda: bare(client.messages.create),
         "Bare SDK loop, history as dicts": lambda: bare(client.messages.create, as_dicts=True),
         OURS: lambda: engine.run(client, **task).text,
+        "policyloop run, a read": lambda: engine.run(client, **{**task, "tools": reads}).text,
         GUARD: lambda: own_loop(engine, client, task),
         BARE_ASYNC: lambda: wait(bare_async(async_client)),
         "policyloop arun": lambda: wait(engine.arun(async_client, **task)).text,

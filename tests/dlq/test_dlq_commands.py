@@ -100,8 +100,8 @@ def test_next_to_no_id_is_not_the_only_letters(local, dlq, typed):
 
 def test_a_letter_of_a_later_release_is_named(local, dlq):
     local.put(make_letter(id="later"))
-    local.database.change("UPDATE policyloop_bodies SET body = ?", '{"version": 2}')
-    assert "later cannot be read: the letter has format 2" in dlq("export", code=2).output
+    local.database.change("UPDATE policyloop_bodies SET body = ?", '{"version": 99}')
+    assert "later cannot be read: the letter has format 99" in dlq("export", code=2).output
 
 
 @pytest.mark.parametrize("arguments", ["list", "show one", "export", "report -o -"])
@@ -128,7 +128,7 @@ def test_a_real_run_is_told_in_order(dlq):
         call("lookup", {"key": "a"}),
         api_error(529),
         call("charge", {"amount": 5}),
-        api_error(400),
+        api_error(402),
     ]
     outcome = Driver()(script, Shop(KeyError("a"), TimeoutError()).tools, policy)
     turns = [[f"turn {number}", "retry", "call", "error", "feedback"] for number in (1, 2)]

@@ -8,7 +8,6 @@ import sqlite3
 import threading
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
@@ -75,14 +74,16 @@ def in_processes(target, arguments, at_once):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__, "tests.dlq.shop", "anthropic.resources"])
 
-    def run(each):
-        process = context.Process(target=with_environment, args=(dict(os.environ), target, each))
-        process.start()
-        process.join()
-        return process.exitcode
-
-    with ThreadPoolExecutor(at_once) as pool:
-        return list(pool.map(run, arguments))
+    processes = [context.Process(target=with_environment, args=(dict(os.environ), target, each)) for each in arguments]
+    codes = []
+    for start in range(0, len(processes), at_once):
+        for process in processes[start : start + at_once]:
+            process.start()
+        for process in processes[start : start + at_once]:
+            process.join()
+            codes.append(process.exitcode)
+            process.close()
+    return codes
 
 
 def with_environment(environment, target, arguments):

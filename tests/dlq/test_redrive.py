@@ -55,7 +55,9 @@ def test_a_sub_agents_letter_is_skipped_unless_asked_for(local, dlq, tmp_path, m
     assert dlq.json(*APP, "--include-nested")["counts"] == {"completed": 1}
 
 
-@pytest.mark.parametrize("fields", [{"request": {}}, {"run": {"hosted": True}}], ids=["proxy", "framework"])
+@pytest.mark.parametrize(
+    "fields", [{"request": {}}, {"run": {"scope": "framework"}}, {"run": {"hosted": True}, "version": 1}]
+)
 def test_a_letter_of_someone_elses_loop_is_skipped_too(local, dlq, fields):
     local.put(make_letter(**fields))
     assert dlq.json("redrive", "--dry-run")["counts"] == {"skipped": 1}
