@@ -21,6 +21,7 @@ from policyloop.loop.stepwise import StoredSession
 from policyloop.loop.tools import declared_tools
 from policyloop.loop.workers import WORKERS
 from policyloop.policy import Policy, PolicyError, Watcher, load, loads
+from policyloop.policy.loader import over_baseline
 from policyloop.store import Store, chats, check, check_target
 
 Telemetry = Callable[[Runner], Tracer]
@@ -36,15 +37,19 @@ class Engine:
         policy: Policy | None = None,
         *,
         store: str | os.PathLike[str] | None = None,
+        baseline: str | os.PathLike[str] | None = None,
         clock: Clock | None = None,
         telemetry: Telemetry | None = None,
     ) -> None:
-        """`store` is a file, or a `sqlite:` or `postgresql:` URL. That, or else `POLICYLOOP_STORE`, is checked now."""
+        """`store` is a file, or a `sqlite:` or `postgresql:` URL. That, or else `POLICYLOOP_STORE`, is checked now.
+
+        `baseline`, and the file that `POLICYLOOP_BASELINE` names, are put under the policy and locked.
+        """
         if not isinstance(policy, Policy | None):
             raise TypeError("Engine takes a loaded Policy: use Engine.from_file(path) or Engine.from_toml(text)")
         self.store = Store(store)
         self.shared = Shared(self.store, clock or SystemClock(), telemetry=telemetry)
-        self._policy = policy or load("builtin:default")
+        self._policy = over_baseline(policy, baseline) if policy else load("builtin:default", baseline=baseline)
         self._watcher: Watcher | None = None
         if self.store.explicit:
             self.store.check()
@@ -53,14 +58,14 @@ class Engine:
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], *, watch: bool = False, **options: Any) -> Self:
         """`path` may also be `builtin:NAME`. With `watch`, an edit takes effect for new runs within two seconds."""
-        engine = cls(load(path), **options)
+        engine = cls(load(path, baseline=options.get("baseline")), **options)
         if watch:
-            engine._watcher = Watcher(path, engine._accept)
+            engine._watcher = Watcher(path, engine._accept, baseline=options.get("baseline"))
         return engine
 
     @classmethod
     def from_toml(cls, text: str, **options: Any) -> Self:
-        return cls(loads(text), **options)
+        return cls(loads(text, baseline=options.get("baseline")), **options)
 
     @property
     def policy(self) -> Policy:

@@ -21,6 +21,7 @@ def private_state_dir(tmp_path, monkeypatch):
     """No test touches the user's own store."""
     monkeypatch.setenv("POLICYLOOP_STATE_DIR", str(tmp_path / "state"))
     monkeypatch.delenv("POLICYLOOP_STORE", raising=False)
+    monkeypatch.delenv("POLICYLOOP_BASELINE", raising=False)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -33,6 +33,7 @@ mcp_option = click.option(
 @click.argument("paths", nargs=-1, required=True, metavar="PATH...")
 @tools_option
 @mcp_option
+@click.option("--baseline", metavar="FILE", help="A locked policy to put under each, as POLICYLOOP_BASELINE does.")
 @click.option("--strict", is_flag=True, help="Fail on warnings too.")
 @click.option(
     "--ignore",
@@ -46,6 +47,7 @@ def command(
     paths: tuple[str, ...],
     tool_files: tuple[str, ...],
     servers: tuple[str, ...],
+    baseline: str | None,
     strict: bool,
     ignore: tuple[str, ...],
     output_format: str,
@@ -56,7 +58,7 @@ def command(
             raise Problem(f"{path} does not exist")
     policies = find_policies(paths)
     schemas, effects = read_tools(tool_files, servers)
-    findings = lint(policies, schemas if tool_files or servers else None, ignore, effects)
+    findings = lint(policies, schemas if tool_files or servers else None, ignore, effects, baseline)
     if report := FORMATS[output_format](findings):
         echo(report)
     errors = sum(finding.severity == "error" for finding in findings)

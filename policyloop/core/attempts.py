@@ -74,9 +74,10 @@ def on_returned(ev: Evaluation, event: Returned) -> None:
         novelty = digest(ev.value("fingerprint.result", policy.fingerprint.result, bindings, call, kept))[:16]
     elif call.effect == "read" or call.is_likely_read or _host_is_told_it_reads(ev, call):
         novelty = f"{zlib.crc32(kept.encode()):x}" if isinstance(kept, str) else digest(kept)[:16]
-    if bindings and results.follow(ev, call, results.matches(ev, call, policy, bindings, event.matched), bindings):
+    if bindings and results.follow(ev, call, results.matches(ev, call, policy, bindings, event), bindings):
         kept = results.WITHHELD
-    ev.add(Succeed(call.id, kept, novelty, is_partial=kept != content, is_redacted=is_redacted))
+    is_partial = kept != content or (is_redacted and bool(policy.unredacted_rules))
+    ev.add(Succeed(call.id, kept, novelty, is_partial, is_redacted))
 
 
 def _host_is_told_it_reads(ev: Evaluation, call: Call) -> bool:

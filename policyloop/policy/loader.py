@@ -10,7 +10,9 @@ from policyloop import cel
 from policyloop.policy.draft import Draft
 from policyloop.policy.expressions import ANYWHERE
 from policyloop.policy.findings import PolicyError, in_order
-from policyloop.policy.layers import Layers
+from policyloop.policy.layers import Layers, baselines
+from policyloop.policy.lock import Lock
+from policyloop.policy.loosening import loosenings, under_locks
 from policyloop.policy.model import Budget, ErrorWording, Mcp, ModelPolicy, Policy, Recovery, Writes, nest, snake_case
 from policyloop.policy.rules import compile_rules
 from policyloop.policy.tools import compile_patterns, compile_retry
@@ -23,17 +25,30 @@ ENGINE_HINTS = {
 }
 
 
-def load(path: str | os.PathLike[str]) -> Policy:
-    """Load a policy's file, or `builtin:NAME`. Raises `PolicyError` with every mistake."""
-    layers = Layers()
+def load(path: str | os.PathLike[str], *, baseline: str | os.PathLike[str] | None = None) -> Policy:
+    """Load a policy's file, or `builtin:NAME`. Raises `PolicyError` with every mistake.
+
+    `baseline`, and the file that `POLICYLOOP_BASELINE` names, are put under it and locked.
+    """
+    layers = Layers(baselines(baseline))
     layers.add_file(os.fspath(path))
     return build(layers)
 
 
-def loads(text: str) -> Policy:
+def loads(text: str, *, baseline: str | os.PathLike[str] | None = None) -> Policy:
     """Load a policy from its text. Paths in `extends` start from the working directory."""
-    layers = Layers()
+    layers = Layers(baselines(baseline))
     layers.add_text(text)
+    return build(layers)
+
+
+def over_baseline(policy: Policy, baseline: str | os.PathLike[str] | None) -> Policy:
+    """A policy that is loaded already, as it would have been with this baseline."""
+    wanted = baselines(*policy.baselines, baseline)
+    if set(wanted) == set(policy.baselines):
+        return policy
+    layers = Layers(wanted, known=policy.sources)
+    layers.add_file(policy.files[-1])
     return build(layers)
 
 
@@ -47,6 +62,19 @@ def build(layers: Layers) -> Policy:
 
 def assemble(draft: Draft) -> Policy:
     """If this leaves `draft.findings`, the policy lacks the parts at fault, and is fit only for lint."""
+    policy = _compiled(draft)
+    locks = []
+    for layer in draft.layers:
+        if layer.data.get("locked"):
+            # It must be whole by itself, or a later file would decide what its rules mean.
+            alone = Draft(draft.layers.alone(layer))
+            locks.append(Lock(alone.layers, _compiled(alone)))
+            draft.findings += alone.findings
+            draft.findings += loosenings(draft.layers, policy, locks[-1])
+    return under_locks(policy, locks) if locks else policy
+
+
+def _compiled(draft: Draft) -> Policy:
     layers, own = draft.layers, list(draft.layers)[-1]
     budget, model = layers.merged("budget"), layers.merged("model")
     if "dlq" in budget:
@@ -63,6 +91,8 @@ def assemble(draft: Draft) -> Policy:
         name=own.data.get("name", Path(own.source.file).stem.strip("<>")),
         revision=_revision(layers),
         files=tuple(layer.source.file for layer in layers),
+        sources=tuple(layer.source for layer in layers),
+        baselines=layers.baselines,
         params=draft.params,
         context=draft.context,
         budget=Budget(**nest(budget)),

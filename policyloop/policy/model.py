@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from policyloop.policy import globs
 from policyloop.policy.context import ContextValue, check_context
-from policyloop.policy.source import Place
+from policyloop.policy.source import Place, Source
+from policyloop.policy.tightness import is_as_tight
 
 if TYPE_CHECKING:
     from policyloop.cel import Program
     from policyloop.policy.expressions import Template
+    from policyloop.policy.lock import Lock
     from policyloop.policy.variables import Effect
 
 Event = Literal["tool_call", "tool_error", "tool_result", "turn", "finish"]
@@ -175,6 +177,7 @@ class ToolPolicy:
     rewrite_rules: tuple[Rule, ...]
     result_rules: tuple[Rule, ...]
     shadow_rules: tuple[Rule, ...]  # of every event. The others above are all enforced
+    unredacted_rules: frozenset[str]  # locked result rules, from which another file's redaction could hide their cause
     allow: bool
     redact: tuple[str, ...]
     settings: Mapping[str, Setting] = field(repr=False)
@@ -203,6 +206,8 @@ class Policy:
     name: str
     revision: str
     files: tuple[str, ...]
+    sources: tuple[Source, ...]
+    baselines: tuple[str, ...]
     params: dict[str, Any]
     context: Mapping[str, ContextValue]
     budget: Budget
@@ -228,6 +233,7 @@ class Policy:
     effects: Mapping[str, Setting]
     patterns: Mapping[str, Mapping[str, Setting]]
     declared_effects: Mapping[str, Effect] = field(default_factory=dict)  # from a command's `--tools`, by tool name
+    locks: tuple[Lock, ...] = ()
 
     def __repr__(self) -> str:
         return f"<Policy {self.name} {self.revision}>"
@@ -264,6 +270,9 @@ class Policy:
             override(settings, self.patterns[pattern])
         return settings
 
+    def effect_of(self, name: str, declared: Effect | None, claimed: Effect | None) -> Effect:
+        return self._effect(name, self.settings(name)["effect"], declared, claimed)[0]
+
     def _effect(
         self, name: str, setting: Setting, declared: Effect | None, claimed: Effect | None
     ) -> tuple[Effect, EffectSource]:
@@ -280,6 +289,10 @@ class Policy:
     def _tool(self, name: str, declared: Effect | None, claimed: Effect | None) -> ToolPolicy:
         settings = self.settings(name)
         effect, effect_source = self._effect(name, settings["effect"], declared, claimed)
+        for lock in self.locks:
+            least = lock.least_effect(name, declared, claimed)
+            if not is_as_tight("tools", "effect", effect, least):
+                effect, effect_source = least, "policy"
         settings["effect"] = Setting(effect, settings["effect"].place)
         settings.setdefault("retry", self.effects[effect])
 
@@ -299,6 +312,7 @@ class Policy:
             result_rules=tuple(rule for rule in rules if rule.on == "tool_result"),
             shadow_rules=tuple(rule for rule in self.shadow_rules if rule.applies_to(name)),
             error_rules=tuple(rule for rule in rules if rule.on == "tool_error"),
+            unredacted_rules=frozenset(rule.id for lock in self.locks for rule in lock.blinded(self, name)),
             settings=settings,
             **values,
         )

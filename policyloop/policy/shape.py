@@ -274,6 +274,7 @@ class PolicyFile(TypedDict, total=False):
         _about("builtin:strict, builtin:coding, builtin:safe-shell or paths, merged in order over builtin:default."),
     ]
     disable: Annotated[list[Name], _about("The ids of inherited rules to drop.")]
+    locked: Annotated[bool, _about("Whatever extends this file may tighten it and add to it, and cannot loosen it.")]
     params: Annotated[dict[str, Annotated[Any, AfterValidator(_plain)]], _about("Named constants for expressions.")]
     context: Annotated[
         dict[str, Annotated[Any, AfterValidator(_context_value), WithJsonSchema(_CONTEXT_TABLE)]],

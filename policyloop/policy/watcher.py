@@ -14,8 +14,8 @@ from pathlib import Path
 from loguru import logger
 
 from policyloop.policy.findings import PolicyError
-from policyloop.policy.layers import Layers
-from policyloop.policy.loader import build, load
+from policyloop.policy.layers import Layers, baselines
+from policyloop.policy.loader import build
 from policyloop.policy.model import Policy
 from policyloop.policy.source import MAX_BYTES
 
@@ -36,13 +36,16 @@ class Watcher:
         path: str | os.PathLike[str],
         accept: Callable[[Policy], None] | None = None,
         *,
+        baseline: str | os.PathLike[str] | None = None,
         settle: float = 1.0,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        name = os.fspath(path)
-        self._name = name if name.startswith("builtin:") else str(Path(name).absolute())
+        self._name = _absolute(os.fspath(path))
+        self._baselines = [_absolute(name) for name in baselines(baseline)]
         self._accept, self._settle, self._clock = accept, settle, clock
-        self.policy = load(self._name)
+        layers = Layers(self._baselines)
+        layers.add_file(self._name)
+        self.policy = build(layers)
         self.error: PolicyError | None = None
         if accept:
             accept(self.policy)
@@ -54,7 +57,7 @@ class Watcher:
         """Look at the files now, as the watcher's thread does five times a second."""
         with self._lock:
             if self._stamps is None or self._stamps != _stamps(list(self._stamps)):
-                layers = Layers()
+                layers = Layers(self._baselines)
                 with suppress(PolicyError):
                     layers.add_file(self._name)
                 self._stamps, self._changed_at = _stamps(layers.paths), self._clock()
@@ -73,7 +76,7 @@ class Watcher:
         threading.Thread(target=_keep_polling, args=arguments, name="policyloop-watch", daemon=True).start()
 
     def _reload(self) -> None:
-        layers = Layers()
+        layers = Layers(self._baselines)
         try:
             layers.add_file(self._name)
             if _stamps(layers.paths) != self._stamps:  # Written to while we read.
@@ -90,6 +93,10 @@ class Watcher:
             self.error = error if isinstance(error, PolicyError) else PolicyError(f"{type(error).__name__}: {error}")
             why = "; ".join(finding.concise() for finding in self.error.findings) or str(self.error)
             logger.error("Policy {} stays at revision {}: {}", self.policy.name, self.policy.revision, why)
+
+
+def _absolute(name: str) -> str:
+    return name if name.startswith("builtin:") else str(Path(name).absolute())
 
 
 def _stamps(paths: list[Path]) -> Stamps:

@@ -10,7 +10,7 @@ from policyloop.checks.scrub import find_credential
 from policyloop.policy import Finding, Policy, PolicyError, RetryClass, positions
 from policyloop.policy.draft import Draft
 from policyloop.policy.findings import in_order
-from policyloop.policy.layers import DEFAULT, Layers
+from policyloop.policy.layers import DEFAULT, Layers, baselines
 from policyloop.policy.loader import assemble
 from policyloop.policy.source import Place, Source
 from policyloop.policy.variables import Effect
@@ -53,12 +53,13 @@ def lint(
     tools: Schemas | None = None,
     ignore: Collection[str] = (),
     effects: Mapping[str, Effect] | None = None,
+    baseline: str | None = None,
 ) -> list[Finding]:
     """The findings in some policies and in what they extend. `effects` are those that the tools' code declares."""
     findings: list[Finding] = []
     drafts = []
     for path in paths:
-        layers = Layers()
+        layers = Layers(baselines(baseline))
         try:
             layers.add_file(path)
         except PolicyError as error:

@@ -1,0 +1,220 @@
+"""What a locked file holds in place: all that it and the files that it extends say, and all that this rests on.
+
+`builtin:default` is under every policy, so it is held only if `extends` names it. Still, a rule that reads
+`tool.effect` is worth nothing if another file may call every tool a read. So each rule and setting also guards the
+keys that could undo it. `loosening.py` compares a whole policy with its locks.
+"""
+
+import re
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from policyloop.cel import TRUSTED, Program
+from policyloop.cel.tree import Node
+from policyloop.policy import globs
+from policyloop.policy.layers import DEFAULT, Layers
+from policyloop.policy.model import Policy, Rule, Setting
+from policyloop.policy.source import Place
+from policyloop.policy.tightness import is_as_tight
+from policyloop.policy.variables import Effect
+
+Key = tuple[str, ...]
+
+# The settings that keep a write from being made twice, and those that could undo them.
+_AGAINST_REPEATS = ("once", "on_repeat", "on_unknown", "polling", "idempotency_key")
+_FINGERPRINT = ("fingerprint.ignore", "fingerprint.only", "fingerprint.key", "fingerprint.result")
+_UNDOING_REPEATS = (*_AGAINST_REPEATS, *_FINGERPRINT, "effect", "failed_when", "rewrite")
+_ABOUT_REPEATS = ("outcome_unknown", "prior_failures", "fingerprint", "repeats")  # as expressions call them
+_UNDOING: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys((*_AGAINST_REPEATS, *_FINGERPRINT), _UNDOING_REPEATS),
+    "timeout": ("inline",),
+    "breaker.failures": ("breaker.key",),
+}
+# The tables that decide which calls are writes, and which of those are in doubt.
+_UNDER_EFFECTS = [("effects", "likely_reads"), ("effects", "likely_writes"), ("mcp", "trust_annotations")]
+_UNDER_REPEATS = [("errors",), ("writes",), ("recovery", "checkpoints"), ("mcp", "stop_repeats")]
+# The proxy forgets its limits, stops and history after these times.
+_UNDER_EVERYTHING = [("mcp", "idle_reset"), ("mcp", "remember_writes")]
+
+
+class Guard(NamedTuple):
+    """For the tools that match `pattern`, `key` cannot be loosened, because of what stands at `place`."""
+
+    pattern: str
+    key: str  # or "rewrite", for such rules
+    place: Place
+    is_fixed: bool = False  # nor tightened
+    is_for_trust: bool = False  # only so that `trusted()` gains no source
+
+
+class Lock:
+    def __init__(self, layers: Layers, floor: Policy) -> None:
+        """`layers` and `floor` are those of the locked file alone."""
+        self.layers = layers
+        self.floor = floor
+        self.place = floor.sources[-1].at("locked")
+        has_default = self.place.file == DEFAULT or any(DEFAULT in layer.data.get("extends", ()) for layer in layers)
+        self._sources = [layer.source for layer in layers if has_default or layer.source.file != DEFAULT]
+        self.rules = [rule for rule in floor.rules if self.holds(rule.place)]
+        self.enforced = [rule for rule in self.rules if rule.mode == "enforce"]
+
+    def holds(self, place: Place) -> bool:
+        return place.source in self._sources
+
+    @cached_property
+    def tool_guards(self) -> list[Guard]:
+        guards = []
+        for pattern, key, setting in self._tool_settings():
+            guards += [Guard(pattern, each, setting.place) for each in (key, *_undoing(key, setting.value))]
+        for rule in self.enforced:
+            guards += _guards_of(rule)
+        for setting in self.floor.effects.values():
+            if self.holds(setting.place):
+                guards.append(Guard("*", "retry", setting.place))
+        return guards
+
+    @cached_property
+    def table_guards(self) -> dict[Key, Place]:
+        """The keys, or whole tables, outside `[tools]` that its rules and settings rest on."""
+        guards: dict[Key, Place] = dict.fromkeys(_UNDER_EVERYTHING, self.place)
+        for guard in self.tool_guards:
+            if guard.key == "effect":
+                guards |= dict.fromkeys(_UNDER_EFFECTS, guard.place)
+            elif guard.key == "rewrite":
+                guards |= dict.fromkeys(_UNDER_REPEATS, guard.place)
+        for program, place in self._programs():
+            for reference in program.references:
+                if reference.path[0] == "params":
+                    guards[reference.path[:2]] = place
+            if _mentions(program, "cost_usd"):
+                guards["prices",] = place
+        guards |= {("hints", rule.hint.name): rule.place for rule in self.rules if rule.hint}
+        cost = self.layers.merged("budget").get("max_cost_usd")
+        if cost:
+            guards["prices",] = cost.place
+        lists = [setting for _, key, setting in self._tool_settings() if key == "retry"]
+        for setting in (*lists, *self.floor.effects.values(), self.layers.merged("model")["retry"]):
+            if self.holds(setting.place):
+                guards |= {("retry", name): setting.place for name in setting.value}
+        return guards
+
+    def least_effect(self, tool: str, declared: Effect | None, claimed: Effect | None) -> Effect:
+        """The loosest effect that a tool may have. Its code may be tighter than a locked table, and no looser."""
+        guards = [guard for guard in self.tool_guards if guard.key == "effect" and globs.matches(guard.pattern, tool)]
+        if all(guard.is_for_trust for guard in guards):
+            return "read"
+        alone = self.floor.effect_of(tool, declared, claimed)
+        written: Effect = self.floor.settings(tool)["effect"].value
+        if any(map(_binds_code, guards)) and is_as_tight("tools", "effect", written, alone):
+            return written
+        return alone
+
+    def blinded(self, policy: Policy, tool: str) -> list[Rule]:
+        """Its rules on a tool's results, if the policy hides more of those than the locked file does."""
+        kinds, own = policy.settings(tool)["redact"].value, self.floor.settings(tool)["redact"].value
+        if (kinds, policy.redact) == (own, self.floor.redact):
+            return []
+        return [rule for rule in self.enforced if rule.on == "tool_result" and rule.applies_to(tool)]
+
+    def rule_lifted_by(self, labels: Iterable[str]) -> Rule | None:
+        """A rule that one of these labels could keep from matching, as `!("verified" in run.labels)` is."""
+        for rule in self.enforced:
+            for term, sign in _signed(rule.when.tree) if rule.when else ():
+                is_plain = term.value == "in" and term.kind == "call" and term.children[1].path == ("run", "labels")
+                if is_plain and term.children[0].is_text():
+                    if sign < 1 and term.children[0].value in labels:
+                        return rule
+                elif any(node.path == ("run", "labels") for node in term.walk()):
+                    return rule
+        return None
+
+    def rule_reading(self, field: str, patterns: Iterable[str]) -> Rule | None:
+        """A rule that reads this input field of these tools, in the call or in the history."""
+        steps = field.split(".")
+        for rule in self.enforced:
+            in_history = rule.reads("run", "history") and _mentions(rule.when, steps[0])
+            if in_history or (rule.reads("call", "input", *steps) and share_a_tool(rule.tools, patterns)):
+                return rule
+        return None
+
+    def _tool_settings(self) -> Iterator[tuple[str, str, Setting]]:
+        for pattern, settings in self.floor.patterns.items():
+            yield from ((pattern, key, setting) for key, setting in settings.items() if self.holds(setting.place))
+
+    def _programs(self) -> Iterator[tuple[Program, Place]]:
+        for rule in self.rules:
+            parts = [rule.when, *(program for _, program in rule.sets), *(rule.hint.parts if rule.hint else ())]
+            yield from ((part, rule.place) for part in parts if isinstance(part, Program))
+        for _, _, setting in self._tool_settings():
+            if isinstance(setting.value, Program):
+                yield setting.value, setting.place
+
+
+def share_a_tool(first: Iterable[str], second: Iterable[str]) -> bool:
+    """Of two rules' `tools`, where none means all."""
+    ours, theirs = list(first) or ["*"], list(second) or ["*"]
+    return any(globs.overlap(globs.api_name(a), globs.api_name(b)) is not None for a in ours for b in theirs)
+
+
+def _undoing(key: str, value: Any) -> tuple[str, ...]:
+    if key == "effect":
+        return _UNDOING_REPEATS if value == "write" else ()
+    is_loosest = (key, value) in (("once", False), ("polling", True), ("on_repeat", "allow"), ("on_unknown", "warn"))
+    return () if is_loosest else _UNDOING.get(key, ())
+
+
+def _binds_code(guard: Guard) -> bool:
+    """A rule on writes, or a setting for whatever is one, leaves it to the code to say which tools are."""
+    key = guard.place.key
+    return key[0] == "tools" and (key[2] == "effect" or guard.pattern != "*")
+
+
+def _guards_of(rule: Rule) -> Iterator[Guard]:
+    is_about_repeats = any(_mentions(rule.when, name) for name in _ABOUT_REPEATS)
+    for pattern in map(globs.api_name, rule.tools or ("*",)):
+        if rule.reads("tool", "effect"):
+            yield Guard(pattern, "effect", rule.place, is_fixed=not _is_about_writes(rule))
+        if rule.on == "tool_result":
+            yield Guard(pattern, "failed_when", rule.place)
+        if is_about_repeats:
+            yield from (Guard(pattern, key, rule.place) for key in _UNDOING_REPEATS)
+
+    if rule.reads("run", "history"):  # which holds the calls of every tool
+        if _mentions(rule.when, "ok"):
+            yield Guard("*", "failed_when", rule.place)
+        if is_about_repeats:
+            yield Guard("*", "effect", rule.place)
+    if rule.when and TRUSTED in rule.when.given:
+        yield Guard("*", "effect", rule.place, is_for_trust=True)
+
+
+def _is_about_writes(rule: Rule) -> bool:
+    """Whether a tighter effect can only make the rule match more."""
+    for term, sign in _signed(rule.when.tree) if rule.when else ():
+        if not any(node.path == ("tool", "effect") for node in term.walk()):
+            continue
+        comparison = (term.value, *(child.value for child in term.children))
+        for_writes = comparison in (("==", "effect", "write"), ("!=", "effect", "read"))
+        for_reads = comparison in (("!=", "effect", "write"), ("==", "effect", "read"))
+        if not ((for_writes and sign == 1) or (for_reads and sign == -1)):
+            return False
+    return True
+
+
+def _signed(node: Node, sign: int = 1) -> Iterator[tuple[Node, int]]:
+    """A condition's terms: with 1 if being true can only make it hold, -1 if only make it fail, and else 0."""
+    if node.kind == "logic":
+        for child in node.children:
+            yield from _signed(child, sign)
+    elif node.kind == "call" and node.value == "!":
+        yield from _signed(node.children[0], -sign)
+    elif node.kind == "conditional":
+        for index, child in enumerate(node.children):
+            yield from _signed(child, sign if index else 0)
+    else:
+        yield node, sign
+
+
+def _mentions(program: Program | None, name: str) -> bool:
+    return program is not None and bool(re.search(rf"\b{re.escape(name)}\b", program.source))
