@@ -5,8 +5,10 @@ from policyloop.core.breaker import Breakers
 from policyloop.core.call import INTERRUPTED, MAY_HAVE_LANDED, NEVER_BEGAN, Call
 from policyloop.core.decision import ENDINGS, Decision, Status
 from policyloop.core.results import WITHHELD
+from policyloop.core.server_calls import unenforceable
 from policyloop.core.setup import Bindings, Setup, Signature, Trace
 from policyloop.core.state import State
+from policyloop.core.transcript import calls_in_doubt
 from policyloop.core.usage import Charge, Price
 from policyloop.loop.session import Session, new_state
 
@@ -28,6 +30,8 @@ __all__ = [
     "State",
     "Status",
     "Trace",
+    "calls_in_doubt",
     "events",
     "new_state",
+    "unenforceable",
 ]

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from dataclasses import asdict, replace
+from datetime import UTC, datetime
 from itertools import groupby
 from typing import Any, get_args
 
@@ -11,22 +12,30 @@ import tomli_w
 
 from policyloop.checks.content import Json
 from policyloop.cli.common import Problem, echo, echo_json, output_format, parse_context
-from policyloop.cli.lint import read_tools, tools_option
 from policyloop.cli.replay import ending, require_declared, require_inputs
-from policyloop.core.decision import Decision
+from policyloop.cli.tools import effects_option, read_tools
 from policyloop.policy import Policy, PolicyError
 from policyloop.policy.model import Event
 from policyloop.policy.source import Source
-from policyloop.tooling.case_file import CASE, case_findings
-from policyloop.tooling.cases import play
+from policyloop.session import Decision
+from policyloop.tooling.cases.file import CASE, case_findings
+from policyloop.tooling.cases.play import play
+from policyloop.tooling.cases.suite import load_with_places
 from policyloop.tooling.explain import Tried, tool_report
-from policyloop.tooling.replay import Replayer
-from policyloop.tooling.replay_inputs import Unreadable, replay
-from policyloop.tooling.suite import load_with_places
+from policyloop.tooling.replay.inputs import Unreadable, replay
+from policyloop.tooling.replay.replayer import Replayer
+from policyloop.tooling.replay.unknowns import UNKNOWN
 from policyloop.tooling.timeline import clip
-from policyloop.tooling.unknowns import UNKNOWN
 
 _COLOURS = {"matched": "green", "error": "red", "not judged": "yellow"}
+# The first of these options that is given says which event is meant.
+_EVENTS = {
+    "error": "tool_error",
+    "result": "tool_result",
+    "answer": "finish",
+    "tool": "tool_call",
+    "input": "tool_call",
+}
 
 
 def _object(text: str) -> Json:
@@ -48,13 +57,17 @@ def _object(text: str) -> Json:
 )
 @click.option("--input", type=_object, metavar="JSON", help="The call's input.")
 @click.option("--error", type=_object, metavar="JSON", help='How it failed, such as {"status": 503}.')
+@click.option("--result", metavar="TEXT", help="What the tool returned.")
+@click.option("--answer", metavar="TEXT", help="The model's final answer.")
 @click.option("--attempt", type=int, help="Which attempt failed.  [default: 1]")
 @click.option("--prior-failures", type=int, help="How often the same call failed before.")
 @click.option("--repeats", type=_object, metavar="JSON", help='A turn\'s repeats, such as {"failures": 2}.')
 @click.option("--run", type=_object, metavar="JSON", help='The run so far, such as {"turn": 3, "cost_usd": 0.2}.')
+@click.option("--now", metavar="TIME", help="Such as 2025-01-06T09:30:00Z.  [default: the present]")
+@click.option("--system", metavar="TEXT", help="The system prompt, for trusted().")
 @click.option("--context", multiple=True, metavar="KEY=VALUE", help="A value for the policy's [context].")
 @click.option("--turn", type=click.IntRange(0), help="Show only this turn of RUN.")
-@tools_option
+@effects_option
 @output_format()
 def command(
     policy_path: str,
@@ -72,7 +85,7 @@ def command(
     One event's rules:   explain POLICY --tool refund --input '{"amount": 5}'
     A recorded run's:    explain POLICY RUN
 
-    RUN is a letter's full id, or a file that holds a letter or a history.
+    RUN is a letter's full id, chat:ID, or a file that holds a letter or a history.
     """
     event = {key: value for key, value in options.items() if value is not None}
     if bool(stored) == bool(event) or (turn is not None and not stored):
@@ -84,8 +97,7 @@ def command(
     except PolicyError as error:
         raise Problem(str(error)) from None
     require_declared(context, policy)
-    _, effects = read_tools(tool_files, ())
-    policy = replace(policy, declared_effects=effects)
+    policy = replace(policy, declared_effects=read_tools(tool_files).effects)
     given, tried = parse_context(context, policy), Tried(places)
     if stored:
         runs = _runs(Replayer(policy, given, tried), stored, tried, turn)
@@ -99,15 +111,15 @@ def command(
     else:
         played = play(policy, _case(policy, {**event, "context": given}), None, trace=tried)
         report = {**played.actual, "tried": tried.take(), "decisions": list(map(asdict, played.decisions))}
+        report["shadow_decisions"] = list(map(asdict, played.shadow_decisions))
         (echo_json if output_format == "json" else _print_tried)(report)
 
 
 def _case(policy: Policy, event: Json) -> Json:
     """The options as a test's case, and checked as one."""
-    event.setdefault(
-        "on", "tool_error" if "error" in event else "tool_call" if event.keys() & {"tool", "input"} else "turn"
-    )
-    if event["on"] != "turn" and "tool" not in event:
+    event.setdefault("on", next((on for option, on in _EVENTS.items() if option in event), "turn"))
+    event.setdefault("now", datetime.now(UTC))
+    if event["on"].startswith("tool_") and "tool" not in event:
         raise Problem("the event has no `tool`: give --tool NAME")
     try:
         # The input is left out, since it may hold a null, which TOML cannot.
@@ -126,7 +138,7 @@ def _runs(replayer: Replayer, stored: str, tried: Tried, turn: int | None) -> It
         if isinstance(run, Unreadable):
             raise Problem(f"{run.source}: {run.message}")
         report = {"source": run.source, "id": run.id, **asdict(run.under[0]), "tried": tried.take()}
-        for key in ("tried", "decisions"):
+        for key in ("tried", "decisions", "shadow_decisions"):
             report[key] = [each for each in report[key] if turn in (None, each["turn"])]
         yield f"{run} {ending(run.under[0])}", report
 
@@ -138,15 +150,27 @@ def _print_tool(report: Json) -> None:
     for text, each in rows:
         place = f"{each['file']}:{each['line']}" if each["line"] else each["file"]
         echo(f"  {text:{width}}  {place}")
+    if report["is_likely_read"]:
+        echo("  No effect is declared, and by its name it is likely a read: it may be repeated, and is not retried.")
     for event, rules in groupby(report["rules"], key=lambda each: each["on"]):
         echo(f"On {event}, in this order", bold=True)
         for each in rules:
-            echo(f"  {each['rule']} ({each['action']})  {each['file']}:{each['line']}\n      {each['when'].strip()}")
+            echo(f"  {_named(each)}\n      {each['when'].strip()}")
+            for path, source in each.get("set", {}).items():
+                echo(f"      sets {path} = {source.strip()}")
+
+
+def _named(rule: Json) -> str:
+    does = [rule["action"], *rule.get("labels", ())]
+    return (
+        f"{rule['rule']} ({' '.join(does)}{', in shadow' * (rule['mode'] == 'shadow')})  {rule['file']}:{rule['line']}"
+    )
 
 
 def _print_tried(report: Json) -> None:
     heading = None
-    steps = [*report["tried"], *report["decisions"]]
+    shadowed = [{**each, "reason": f"(in shadow) {each['reason']}"} for each in report["shadow_decisions"]]
+    steps = [*report["tried"], *shadowed, *report["decisions"]]
     order = {call_id: index for index, call_id in enumerate(dict.fromkeys(each["call_id"] for each in steps))}
     for each in sorted(steps, key=lambda each: (each["turn"], not each["call_id"], order[each["call_id"]])):
         if "result" not in each:
@@ -154,8 +178,7 @@ def _print_tried(report: Json) -> None:
             continue
         if heading != (heading := f"turn {each['turn']}, on {each['on']} {each['tool']} {each['call_id']}".strip()):
             echo(heading)
-        text = f"  {each['result']:10}  {each['rule']} ({each['action']})  {each['file']}:{each['line']}"
-        echo(text, fg=_COLOURS.get(each["result"]))
+        echo(f"  {each['result']:10}  {_named(each)}", fg=_COLOURS.get(each["result"]))
         for term, value in each["values"].items():
             shown = "unknown" if value == UNKNOWN else clip(json.dumps(value, ensure_ascii=False), 200)
             echo(f"      {' '.join(term.split())} is {shown}")
@@ -163,6 +186,10 @@ def _print_tried(report: Json) -> None:
         echo(f"The replay reaches turn {report['turn']}, and tries no rule in the one asked for.")
     if report.get("action") == "continue":
         echo("=> continue: no rule or limit steps in.", bold=True)
+    if "input" in report and any(each["action"] == "rewrite" for each in report["decisions"]):
+        echo(f"The input becomes {json.dumps(report['input'], ensure_ascii=False)}")
+    if report.get("labels"):
+        echo(f"The chat's labels are: {', '.join(report['labels'])}.")
     for text in report.get("feedback", ()):
         echo("The model is told:\n  " + text.replace("\n", "\n  "))
     if report.get("not_judged"):

@@ -8,7 +8,7 @@ import click
 import tomli_w
 
 from policyloop.cli.common import Problem, echo
-from policyloop.cli.lint import mcp_option, read_tools, tools_option
+from policyloop.cli.tools import mcp_option, read_tools, tools_option
 from policyloop.tooling.lint.files import is_test_file
 
 _POLICY = """\
@@ -22,6 +22,7 @@ max_duration = "15m"
 
 # A "write" is not retried, nor sent again once its outcome is unknown. Say effect = "read" for a tool that
 # changes nothing, or "idempotent" for one that can safely run twice, and its transient failures are retried.
+# A write that has just succeeded is not repeated either: on_repeat = "allow" lets it be, and once = true never does.
 @TOOLS@
 [hints]
 not-found = "Do not guess another value for {{ tool.name }}. Look it up, or ask the user."
@@ -67,9 +68,9 @@ def command(path: Path, tool_files: tuple[str, ...], servers: tuple[str, ...]) -
     policy = path if path.suffix.lower() == ".toml" else path / "policy.toml"
     if is_test_file(policy):
         raise Problem(f"{policy} is the name of a test: give the policy's")
-    schemas, effects = read_tools(tool_files, servers)
+    tools = read_tools(tool_files, servers)
     # A table with a tool's name would overrule the effect that its code declares.
-    names = [name for name, schema in schemas.items() if schema is not None and name not in effects]
+    names = [name for name, schema in tools.schemas.items() if schema is not None and name not in tools.effects]
     files = {policy: _starter(names), policy.with_suffix(".test.toml"): _TEST}
     if taken := [str(file) for file in files if os.path.lexists(file)]:
         raise Problem(f"nothing was written, so as not to overwrite {' and '.join(taken)}")

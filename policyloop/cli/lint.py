@@ -1,32 +1,14 @@
 """`policyloop lint`."""
 
-import json
 import os
-import sys
-from collections.abc import Iterable
-from contextlib import redirect_stdout
-from pathlib import Path
 
 import click
 
-from policyloop.cli.common import Problem, counted, echo, load_tools, output_format
-from policyloop.policy.variables import Effect
+from policyloop.cli.common import Problem, counted, echo, output_format
+from policyloop.cli.tools import mcp_option, read_tools, tools_option
 from policyloop.tooling.lint.files import find_policies
 from policyloop.tooling.lint.output import FORMATS
 from policyloop.tooling.lint.policies import SILENCEABLE, lint
-from policyloop.tooling.lint.tools import Schemas, schemas_of
-
-tools_option = click.option(
-    "--tools",
-    "tool_files",
-    multiple=True,
-    metavar="FILE",
-    type=click.Path(exists=True, dir_okay=False),
-    help="The tools: a Python file, which is imported, or their definitions as JSON.",
-)
-mcp_option = click.option(
-    "--mcp", "servers", multiple=True, metavar="SERVER", help="The tools of an MCP server: its URL or command line."
-)
 
 
 @click.command("lint")
@@ -57,8 +39,7 @@ def command(
         if not path.startswith("builtin:") and not os.path.lexists(path):
             raise Problem(f"{path} does not exist")
     policies = find_policies(paths)
-    schemas, effects = read_tools(tool_files, servers)
-    findings = lint(policies, schemas if tool_files or servers else None, ignore, effects, baseline)
+    findings = lint(policies, read_tools(tool_files, servers) if tool_files or servers else None, ignore, baseline)
     if report := FORMATS[output_format](findings):
         echo(report)
     errors = sum(finding.severity == "error" for finding in findings)
@@ -70,36 +51,3 @@ def command(
         echo(f"Checked {checked}: {counted(errors, 'error', zero='no')}, {warnings}.")
     if errors or not policies or (strict and findings):
         raise SystemExit(1)
-
-
-def read_tools(files: Iterable[str], servers: Iterable[str]) -> tuple[Schemas, dict[str, Effect]]:
-    """The tools' schemas, and the effects that their code declares."""
-    schemas: Schemas = {}
-    effects: dict[str, Effect] = {}
-    for path in files:
-        try:
-            listed, declared = _in_file(path)
-            schemas |= schemas_of(listed)
-            effects |= declared
-        except (OSError, TypeError, ValueError, RecursionError) as error:
-            raise Problem(f"cannot read tools from {path}: {error}") from error
-    for server in servers:
-        try:
-            from policyloop.integrations.mcp import mcp_tools
-            from policyloop.loop.tools import definitions
-
-            with mcp_tools(server) as tools:
-                schemas |= schemas_of(definitions(tools))
-        except (ImportError, ValueError, ConnectionError) as error:  # Its address may hold a key, so is not shown.
-            raise Problem(f"cannot read tools from the MCP server: {error}") from error
-    return schemas, effects
-
-
-def _in_file(path: str) -> tuple[object, dict[str, Effect]]:
-    if not path.lower().endswith(".py"):
-        return json.loads(Path(path).read_text(encoding="utf-8-sig")), {}
-    from policyloop.loop.tools import declared_effects, definitions
-
-    with redirect_stdout(sys.stderr):  # What the user's module prints must not end up in the report.
-        tools = load_tools(path)
-    return definitions(tools), declared_effects(tools)

@@ -11,10 +11,10 @@ import click
 from policyloop.checks.content import capped
 from policyloop.checks.scrub import Scrubber, secret_values
 from policyloop.cli.common import Problem, counted, echo
-from policyloop.core.decision import Decision
 from policyloop.loop import events
 from policyloop.loop.outcome import Outcome
 from policyloop.policy import Policy
+from policyloop.session import Decision
 from policyloop.store import StoreError
 
 MODEL = "claude-sonnet-5-6"

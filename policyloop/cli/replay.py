@@ -5,18 +5,19 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import click
 
 from policyloop.cel.spelling import suggest
 from policyloop.cli.common import Problem, counted, echo, output_format, parse_context
+from policyloop.cli.tools import effects_option, read_tools
 from policyloop.policy import Policy, PolicyError, load
-from policyloop.tooling.replay import Replayed, Replayer
-from policyloop.tooling.replay_inputs import Run, Unreadable, is_input, replay
+from policyloop.tooling.replay.inputs import Run, Unreadable, is_input, replay
+from policyloop.tooling.replay.replayer import Replayed, Replayer
+from policyloop.tooling.replay.unknowns import could_stop, edited
 from policyloop.tooling.timeline import clip
-from policyloop.tooling.unknowns import could_stop, edited
 
 _MAX_CHANGES_SHOWN = 6
 _ERASE = "\r\x1b[K"
@@ -29,6 +30,7 @@ _ERASE = "\r\x1b[K"
 @click.option("--check", is_flag=True, help="Exit 1 if a run is stopped (with --against: changed), or may be.")
 @click.option("--context", multiple=True, metavar="KEY=VALUE", help="A [context] value, for records that lack it.")
 @click.option("--where", multiple=True, metavar="KEY=VALUE", help="Only records with this top-level field.")
+@effects_option
 @output_format()
 def command(
     policy_path: str,
@@ -37,16 +39,19 @@ def command(
     check: bool,
     context: tuple[str, ...],
     where: tuple[str, ...],
+    tool_files: tuple[str, ...],
     output_format: str,
 ) -> None:
     """Show what a policy would have done to recorded runs.
 
-    An INPUT is a JSON or JSON Lines file of histories or letters, a folder of them, a letter's full id, or - for stdin.
+    An INPUT is a JSON or JSON Lines file of histories or letters, a folder of them, a letter's full id, chat:ID
+    for a stored chat (chat:* for all), or - for stdin.
     """
     require_inputs(inputs)
     if not all("=" in pair for pair in where):
         raise Problem("--where takes KEY=VALUE")
-    policies = [load_policy(path) for path in (policy_path, against) if path]
+    effects = read_tools(tool_files).effects
+    policies = [replace(load_policy(path), declared_effects=effects) for path in (policy_path, against) if path]
     require_declared(context, *policies)
     replayers = [Replayer(policy, parse_context(context, policy)) for policy in policies]
     totals, as_json = Totals(), output_format == "json"
@@ -110,7 +115,7 @@ def ending(run: Replayed) -> str:
 
 @dataclass
 class Totals:
-    """Under the first policy. `decisions` and `not_judged` count runs."""
+    """Under the first policy. The three tables count runs."""
 
     runs: int = 0
     turns: int = 0
@@ -121,6 +126,7 @@ class Totals:
     changed: int = 0
     unreadable: int = 0
     decisions: Counter[str] = field(default_factory=Counter)
+    shadow_decisions: Counter[str] = field(default_factory=Counter)
     not_judged: Counter[str] = field(default_factory=Counter)
     in_doubt: list[str] = field(default_factory=list)  # what was not judged, and would matter to `--check`
 
@@ -134,6 +140,7 @@ class Totals:
         self.turns_saved += new.turns_saved
         self.unknown += new.status == "unknown"
         self.decisions.update({f"{each.action} {each.rule}" for each in new.decisions if each.action != "complete"})
+        self.shadow_decisions.update({f"{each.action} {each.rule}" for each in new.shadow_decisions})
         self.not_judged.update({*new.not_judged, *old.not_judged})
         if new is old:
             return new.is_stopped
@@ -160,9 +167,11 @@ def _change(run: Run) -> str:
 
 
 def _as_json(run: Run) -> dict[str, Any]:
-    new, *old = (
-        {**vars(each), "decisions": list(map(vars, each.decisions)), "stopped": each.is_stopped} for each in run.under
-    )
+    def under(each: Replayed) -> dict[str, Any]:
+        decisions = {key: list(map(vars, getattr(each, key))) for key in ("decisions", "shadow_decisions")}
+        return {**vars(each), **decisions, "stopped": each.is_stopped}
+
+    new, *old = map(under, run.under)
     return {"source": run.source, "id": run.id, "run": run.number or 1, **new, **({"was": old[0]} if old else {})}
 
 
@@ -178,6 +187,7 @@ def _print_totals(totals: Totals, against: str | None) -> None:
         echo(f"Could not be read: {totals.unreadable:,}.", fg="red")
     tables = {
         "Runs by decision:": Counter() if against else totals.decisions,
+        "Runs by shadow decision:": totals.shadow_decisions,
         "Not judged, since the record cannot tell (runs):": totals.not_judged,
     }
     for heading, counts in tables.items():

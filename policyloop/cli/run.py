@@ -100,5 +100,6 @@ def _as_json(outcome: Outcome, scrubber: Scrubber) -> dict[str, Any]:
         "messages": [scrubbed(message) for message in outcome.messages],
         "usage": {**usage, "cost_usd": outcome.usage.cost_usd},
         "decisions": [vars(decision) for decision in outcome.decisions],
+        "shadow_decisions": [vars(decision) for decision in outcome.shadow_decisions],
         "pending": [scrubbed(vars(call)) for call in outcome.pending],
     }

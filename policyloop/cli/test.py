@@ -9,8 +9,9 @@ from pathlib import Path
 import click
 
 from policyloop.cli.common import Problem, echo, echo_json, output_format
+from policyloop.cli.tools import effects_option, read_tools
 from policyloop.policy.layers import BUILTINS
-from policyloop.tooling.suite import Result, Suite, junit
+from policyloop.tooling.cases.suite import Result, Suite, junit
 
 
 @click.command("test")
@@ -25,9 +26,15 @@ from policyloop.tooling.suite import Result, Suite, junit
     "--junit", "junit_path", type=click.Path(dir_okay=False), metavar="FILE", help="Also write a JUnit XML report."
 )
 @click.option("-v", "--verbose", is_flag=True, help="List the cases that pass too.")
+@effects_option
 @output_format()
 def command(
-    paths: tuple[str, ...], coverage: int | None, junit_path: str | None, verbose: bool, output_format: str
+    paths: tuple[str, ...],
+    coverage: int | None,
+    junit_path: str | None,
+    verbose: bool,
+    tool_files: tuple[str, ...],
+    output_format: str,
 ) -> None:
     """Run the tests of policies.
 
@@ -38,7 +45,7 @@ def command(
     for path in paths:
         if path not in BUILTINS and not os.path.lexists(path):
             raise Problem(f"{path} does not exist")
-    suite = Suite()
+    suite = Suite(read_tools(tool_files).effects)
     suite.run(paths, count_untested=coverage is not None)
     counts = Counter(result.status for result in suite.results)
     if output_format == "json":

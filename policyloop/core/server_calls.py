@@ -1,7 +1,9 @@
 """The calls that the API runs itself. They are over by the time that we see them, so no rule can hold one back."""
 
 import json
+from collections.abc import Iterator
 from itertools import chain
+from typing import NamedTuple
 
 from policyloop.checks.content import SERVER_CALLS, Json
 from policyloop.core import results
@@ -9,23 +11,29 @@ from policyloop.core.call import Call
 from policyloop.core.changes import Remember
 from policyloop.core.rules import STOPS, Evaluation
 from policyloop.policy import Policy, Rule
+from policyloop.policy.source import Place
 
 _MAX_RESULT_CHARS = 100_000
 
 
-def unenforceable(policy: Policy, tool: str) -> str:
-    """What in a policy names a server tool and cannot act on it, or ""."""
-    tool_policy = policy.tool(tool)
-    if not tool_policy.allow:
-        return ""  # it is never offered
+class Unenforceable(NamedTuple):
+    what: str
+    place: Place
+    is_named: bool  # by its name, and not by a glob
+
+
+def unenforceable(policy: Policy, tool: str) -> Iterator[Unenforceable]:
+    """What in a policy names a server tool and cannot act on it."""
+    if not policy.tool(tool).allow:
+        return  # it is never offered
     for rule in policy.rules:
         can_act = rule.on == "tool_result" and rule.action in ("label", *STOPS)
         if not can_act and rule.mode == "enforce" and _names(rule, tool):
-            return f"the rule {rule.id} ({rule.on}, {rule.action})"
+            is_named = tool in rule.tools or not rule.tools or "*" in rule.tools
+            yield Unenforceable(f"the rule {rule.id} ({rule.on}, {rule.action})", rule.place.at("action"), is_named)
     for name, setting in policy.patterns.get(tool, {}).items():
         if name in ("max_calls", "once", "redact", "failed_when") and setting.value not in (False, ()):
-            return f"tools.{tool}.{name}"
-    return ""
+            yield Unenforceable(f"tools.{tool}.{name}", setting.place, True)
 
 
 def why_not(what: str, tool: str) -> str:
@@ -73,9 +81,9 @@ def _remember(ev: Evaluation, use: Json, result: Json) -> None:
     is_error = result.get("is_error") or (isinstance(body, dict) and str(body.get("type")).endswith("_error"))
     call.status = "failed" if is_error else "ok"
 
-    what = unenforceable(ev.policy, name)
-    if what:  # the name of an MCP connector's tool is not known until it is called
-        ev.decide("trip", "engine.server_tool", f"In the policy, {why_not(what, name)}", call)
+    part = next(unenforceable(ev.policy, name), None)
+    if part:  # the name of an MCP connector's tool is not known until it is called
+        ev.decide("trip", "engine.server_tool", f"In the policy, {why_not(part.what, name)}", call)
     rules = [rule for rule in policy.result_rules if rule.action in ("label", *STOPS)]
     if rules or ev.policy.reads_results:
         call.content = json.dumps(_readable(body), ensure_ascii=False)[:_MAX_RESULT_CHARS]

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from policyloop.checks.content import Json
 from policyloop.checks.schema import InputSchema
+from policyloop.checks.tool_types import is_server_tool, server_tool_name
 from policyloop.core.server_calls import unenforceable, why_not
 from policyloop.core.setup import Signature
 from policyloop.loop.declaration import check_effect, declared
@@ -20,8 +21,6 @@ from policyloop.policy import Policy, PolicyError
 from policyloop.policy.variables import Effect
 
 _NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
-# Types that the API defines, and that the caller must run.
-_CLIENT_TYPE = re.compile(r"custom|(bash|computer|memory|text_editor|wait)_\d{8}")
 _CLIENT_TOOLSET = re.compile(r"\w+_toolset_\d{8}")
 
 
@@ -140,7 +139,7 @@ def as_tool(value: Any) -> Tool | Json:
 
 def _server_tool(given: Mapping[str, Any]) -> Json:
     _refuse_toolset(given)
-    if "input_schema" in given or _CLIENT_TYPE.fullmatch(given.get("type") or "custom"):
+    if not is_server_tool(given):
         raise ValueError(f"the tool {given.get('name')} has no function: pass Tool(fn, **definition)")
     definition: Json = plain(given)
     return definition
@@ -212,9 +211,9 @@ class Toolbox:
         check_strict_limits(self.definitions)
 
     def _offer_server_tool(self, definition: Json, policy: Policy) -> None:
-        name = str(definition.get("name") or definition.get("mcp_server_name") or definition.get("type"))
-        what = unenforceable(policy, name)
-        if what:
-            raise PolicyError(why_not(what, name))
+        name = server_tool_name(definition)
+        part = next(unenforceable(policy, name), None)
+        if part:
+            raise PolicyError(why_not(part.what, name))
         if policy.tool(name).allow:
             self.definitions.append(definition)

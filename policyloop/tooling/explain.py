@@ -2,14 +2,14 @@
 
 import json
 from collections.abc import Mapping
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from policyloop.cel import CelError, Program
 from policyloop.checks.content import Json
-from policyloop.core.judge import Bindings
 from policyloop.policy import Policy, RetryClass, Rule
 from policyloop.policy.source import Place
-from policyloop.tooling.unknowns import UNKNOWN, Partial
+from policyloop.session import Bindings
+from policyloop.tooling.replay.unknowns import UNKNOWN, Partial
 
 _DURATIONS = ("timeout", "breaker.cooldown")
 
@@ -24,13 +24,20 @@ def tool_report(policy: Policy, places: Mapping[str, Place], name: str) -> Json:
     for each in settings:
         if each["name"] == "effect" and tool.effect_source == "code":
             each.update(file="the tool's code", line=0)
-    tried: list[Rule | RetryClass] = [*tool.call_rules, *tool.retry, *tool.error_rules, *policy.turn_rules]
+        if each["name"] == "on_repeat" and each["value"] != tool.on_repeat:  # `polling` has changed it
+            each.update(value=tool.on_repeat, **_where(tool.settings["polling"].place))
+    own = [rule for rule in policy.rules if rule.applies_to(name)]
+    tried: list[Rule | RetryClass] = [
+        *(rule for rule in own if rule.on == "tool_call"),
+        *tool.retry,
+        *(rule for on in ("tool_error", "tool_result", "turn", "finish") for rule in own if rule.on == on),
+    ]
     rules = [{**_about(rule, places), "when": rule.when.source if rule.when else "true"} for rule in tried]
-    return {"tool": name, "settings": settings, "rules": rules}
+    return {"tool": name, "is_likely_read": tool.is_likely_read, "settings": settings, "rules": rules}
 
 
 class Tried:
-    """A `Judge.trace` that keeps each rule tried, with the values that made it match or not."""
+    """A session's `trace`, which keeps each rule tried, with the values that made it match or not."""
 
     def __init__(self, places: Mapping[str, Place]) -> None:
         self._places = places
@@ -61,9 +68,14 @@ class Tried:
 
 def _about(rule: Rule | RetryClass, places: Mapping[str, Place]) -> Json:
     if isinstance(rule, Rule):
-        return {"rule": rule.id, "on": rule.on, "action": rule.action, **_where(rule.place)}
+        about = {"rule": rule.id, "on": rule.on, "action": rule.action, "mode": rule.mode, **_where(rule.place)}
+        if rule.sets:
+            about["set"] = {path: program.source for path, program in rule.sets}
+        if rule.labels:
+            about["labels"] = list(rule.labels)
+        return about
     name = f"retry.{rule.name}"
-    return {"rule": name, "on": "failed attempt", "action": "retry", **_where(places[name])}
+    return {"rule": name, "on": "failed attempt", "action": "retry", "mode": "enforce", **_where(places[name])}
 
 
 def _where(place: Place) -> Json:
@@ -76,6 +88,8 @@ def _plain(value: object) -> object:
     def text(each: object) -> str:
         if isinstance(each, timedelta):
             return f"{each.total_seconds():g}s"
+        if isinstance(each, datetime):
+            return each.isoformat()
         if isinstance(each, CelError):
             return f"(error: {each})"
         return each.source if isinstance(each, Program) else UNKNOWN if each is ... else str(each)

@@ -39,20 +39,25 @@ def run_lint(case, *options, save=str):
     return CliRunner().invoke(main, ["lint", ".", *tools, *options], catch_exceptions=False)
 
 
+def printed(result):
+    """Without the lines of the default policy, which move whenever it is edited."""
+    return re.sub(r"(?<=builtin:default:)\d+", "LINE", result.output)
+
+
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.stem)
 class TestCase:
     def test_output(self, case):
         result = run_lint(case)
         if os.environ.get("UPDATE_GOLDEN"):
             inputs = case.read_text(encoding="utf-8").partition("-- expected --\n")[0]
-            case.write_text(f"{inputs}-- expected --\n{result.output}", encoding="utf-8")
-        assert result.output == sections(case)["expected"]
+            case.write_text(f"{inputs}-- expected --\n{printed(result)}", encoding="utf-8")
+        assert printed(result) == sections(case)["expected"]
         assert result.exit_code == (": error[" in result.output)
         assert run_lint(case, "--strict").exit_code == 1
 
     @pytest.mark.parametrize("how", SAVED_AS)
     def test_the_way_a_file_is_saved_changes_nothing(self, case, how):
-        assert run_lint(case, save=SAVED_AS[how]).output == sections(case)["expected"]
+        assert printed(run_lint(case, save=SAVED_AS[how])) == sections(case)["expected"]
 
     def test_lines_above_move_only_the_line(self, case):
         def places(save):

@@ -6,7 +6,7 @@ import pytest
 
 from policyloop import Tool
 from policyloop.testing import call
-from policyloop.tooling import json_values
+from policyloop.tooling.replay import json_values
 from tests.support.runs import Driver, rule
 from tests.tooling.invoke import SAVED, as_json, policyloop, write
 

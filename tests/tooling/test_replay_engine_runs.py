@@ -8,8 +8,9 @@ from pydantic_ai import ToolOutput
 
 from policyloop import Decision, Tool, ToolError
 from policyloop.testing import ScriptedModel, api_error, call, reply
-from policyloop.tooling.history import Hints, read
-from policyloop.tooling.replay import Replayer
+from policyloop.tooling.replay.readers import read
+from policyloop.tooling.replay.readers.hints import Hints
+from policyloop.tooling.replay.replayer import Replayer
 from tests.support.proxy import through_proxy
 from tests.support.runs import Driver, Shop, engine_for, rule
 from tests.support.surfaces import pydantic_agent

@@ -163,7 +163,7 @@ def test_junit_has_passes_failures_and_errors():
     [('effect = "read"', "completed"), ('effect = "read", max_concurrency = 2', "summarized"), ("", "summarized")],
 )
 def test_reads_take_their_time_side_by_side(setting, status):
-    calls = ", ".join(['{ tool = "a", takes = "40s" }'] * 3)
+    calls = ", ".join(f'{{ tool = "a", input.n = {n}, takes = "40s" }}' for n in range(3))
     policy = f'budget.max_duration = "1m"\ntools.a = {{ {setting} }}'
     passes(f'turns = [{{ calls = [{calls}] }}]\nexpect.status = "{status}"', policy)
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache
 
@@ -13,12 +13,14 @@ from policyloop.policy.findings import in_order
 from policyloop.policy.layers import DEFAULT, Layers, baselines
 from policyloop.policy.loader import assemble
 from policyloop.policy.source import Place, Source
-from policyloop.policy.variables import Effect
 from policyloop.store import check_target
+from policyloop.tooling.known_tools import KnownTools
+from policyloop.tooling.lint.labels import labels_given, unknown_labels
 from policyloop.tooling.lint.names import unknown_tools
 from policyloop.tooling.lint.rules import dead_rules
+from policyloop.tooling.lint.settings import idle_settings, server_tool_findings
 from policyloop.tooling.lint.texts import text_findings
-from policyloop.tooling.lint.tools import Schemas, tool_findings
+from policyloop.tooling.lint.tools import tool_findings
 
 # What only lint reports. An error that keeps a policy from loading cannot be silenced.
 SILENCEABLE = (
@@ -26,16 +28,19 @@ SILENCEABLE = (
     "bad-argument",
     "bad-target",
     "credential",
+    "idle-setting",
     "impossible-input",
     "impossible-text",
     "never-matches",
     "regex-as-text",
     "retries-exceed-duration",
+    "server-tool",
     "shadowed-rule",
     "strict-schema",
     "undeclared-effect",
     "unguarded-field",
     "unknown-input-field",
+    "unknown-label",
     "unknown-tool",
     "unused-hint",
     "unused-param",
@@ -49,13 +54,9 @@ _NO_SECRET_ASSIGNED = re.compile(r"""=(?= *(?:[{[]|true\b|false\b|"[^" ]++ [^" ]
 
 
 def lint(
-    paths: Iterable[str],
-    tools: Schemas | None = None,
-    ignore: Collection[str] = (),
-    effects: Mapping[str, Effect] | None = None,
-    baseline: str | None = None,
+    paths: Iterable[str], tools: KnownTools | None = None, ignore: Collection[str] = (), baseline: str | None = None
 ) -> list[Finding]:
-    """The findings in some policies and in what they extend. `effects` are those that the tools' code declares."""
+    """The findings in some policies and in what they extend."""
     findings: list[Finding] = []
     drafts = []
     for path in paths:
@@ -66,15 +67,18 @@ def lint(
             findings += error.findings
             continue
         draft = Draft(layers)
-        drafts.append((path, draft, assemble(draft)))
+        drafts.append((path, draft, replace(assemble(draft), declared_effects=tools.effects if tools else {})))
     extended = {file for _, _, policy in drafts for file in policy.files[:-1]}
     idle = _in_every_policy([(policy, [*dead_rules(policy), *_unused(draft)]) for _, draft, policy in drafts])
+    labels = {label for _, _, policy in drafts for label in labels_given(policy)}
     for path, draft, policy in drafts:
         extra = [*idle, *_slow_retries(draft, policy), *text_findings(draft), *_bad_targets(draft)]
+        extra += [*server_tool_findings(policy, tools), *idle_settings(policy)]
+        extra += unknown_labels(draft, labels, extended | _locked(draft))
         if tools is not None:  # A base may leave effects to the policies that extend it.
-            found = tool_findings(draft, replace(policy, declared_effects=effects or {}), tools)
+            found = tool_findings(draft, policy, tools.schemas)
             extra += (finding for finding in found if finding.name != "undeclared-effect" or path not in extended)
-            extra += unknown_tools(draft, policy, tools, extended | _locked(draft))
+            extra += unknown_tools(draft, policy, tools.schemas, extended | _locked(draft))
         findings += draft.findings
         for layer in draft.layers:
             if layer.source.file == path or not layer.source.file.startswith("builtin:"):

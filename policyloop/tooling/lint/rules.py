@@ -106,6 +106,8 @@ def dead_rules(policy: Policy) -> Iterator[Finding]:
         if why := _why_never(rule, condition, policy):
             yield rule.place.at("when").finding("never-matches", why, "fix or remove the rule", severity="warning")
             continue
+        if rule.action in ("rewrite", "label") or rule.mode == "shadow":  # each that matches takes effect
+            continue
         marks = [(rule.on, mark) for mark in condition.marks()]
         candidates = (entry for mark in marks for entry in earlier.get(mark, ()))
         shadows = (other for other, wider in candidates if _covers(other, rule) and condition.implies(wider))
@@ -119,6 +121,8 @@ def dead_rules(policy: Policy) -> Iterator[Finding]:
 
 
 def _covers(wider: Rule, rule: Rule) -> bool:
+    if rule.action == "withhold" and wider.action != "withhold":  # a result is withheld though the run stops
+        return False
     if not wider.tools:
         return True
     return all(any(globs.covers(pattern, tool) for pattern in wider.tools) for tool in rule.tools or ["*"])
@@ -128,6 +132,8 @@ def _why_never(rule: Rule, condition: _Condition, policy: Policy) -> str | None:
     with suppress(cel.CelError):
         if rule.when and rule.when.is_constant and not rule.when.evaluate({}):
             return "is always false"
+    if rule.tools and all(_is_barred(tool, rule, policy) for tool in rule.tools):
+        return "the policy allows none of the rule's tools"
     for name, values in condition.samples.items():
         if not values:
             return f"no value of {name} meets every condition"
@@ -138,6 +144,12 @@ def _why_never(rule: Rule, condition: _Condition, policy: Policy) -> str | None:
         if is_named and not any(rule.applies_to(str(value)[1:-1]) for value in values):
             return f"`{str(min(values))[1:-1]}` is not among the rule's tools"
     return None
+
+
+def _is_barred(tool: str, rule: Rule, policy: Policy) -> bool:
+    """By the rule's own file. An inherited rule is not at fault if a team does without its tool."""
+    allow = policy.settings(tool)["allow"]
+    return not globs.is_glob(tool) and not allow.value and allow.place.file == rule.place.file
 
 
 def _read(rule: Rule, params: dict[str, Any]) -> _Condition:

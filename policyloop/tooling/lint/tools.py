@@ -10,41 +10,23 @@ from policyloop.policy import Finding, Policy, globs
 from policyloop.policy.draft import Draft
 from policyloop.policy.expressions import Expression
 from policyloop.policy.source import Place, dotted
+from policyloop.tooling.known_tools import Schema, Schemas
 from policyloop.tooling.lint.names import TOOL_NAME, past_calls
 from policyloop.tooling.lint.rules import comparison, conjuncts
-
-Schema = dict[str, Any]
-Schemas = dict[str, Schema | None]  # by tool name. A tool that the API defines has none
 
 _INPUT: tuple[str, ...] = ("call", "input")
 _JSON_TYPES = {str: {"string"}, bool: {"boolean"}, int: {"integer", "number"}, float: {"integer", "number"}}
 _SCALARS = ("string", "boolean", "integer", "number", "null")
 
 
-def schemas_of(definitions: Any) -> Schemas:
-    """Read a list of API or MCP tool definitions, or an object that has one as `tools`. Raises `ValueError`."""
-    tools = definitions.get("tools", [definitions]) if isinstance(definitions, dict) else definitions
-    if not isinstance(tools, list) or not tools:
-        raise ValueError("expected a list of tool definitions")
-    schemas: Schemas = {}
-    for number, tool in enumerate(tools, 1):
-        if isinstance(tool, dict) and tool.get("type") == "mcp_toolset":  # The API runs these, and they have no name.
-            continue
-        if not isinstance(tool, dict) or not isinstance(tool.get("name"), str):
-            raise ValueError(f"tool {number} has no name")
-        schemas[globs.api_name(tool["name"])] = schema = tool.get("input_schema", tool.get("inputSchema"))
-        if not isinstance(schema, dict | None):
-            raise ValueError(f"the input schema of {tool['name']} is not an object")
-    return schemas
-
-
 def tool_findings(draft: Draft, policy: Policy, schemas: Schemas) -> Iterator[Finding]:
     for pattern, settings in policy.patterns.items():
         for setting in filter(None, map(settings.get, ("fingerprint.ignore", "fingerprint.only"))):
-            for index, path in enumerate(each.split(".") for each in setting.value):
-                for depth in range(len(path)):
-                    if unknown := _unknown_field(path[: depth + 1], _matching([pattern], schemas)):
-                        yield setting.place.at(index).finding("unknown-input-field", *unknown)
+            for index, path in enumerate(setting.value):
+                yield from _check_path(path, setting.place.at(index), _matching([pattern], schemas))
+    for rule in policy.rules:
+        for path, _ in rule.sets:
+            yield from _check_path(path, rule.place.at("set", path), _matching(rule.tools, schemas), on_key=True)
     for expression in draft.expressions.compiled:
         yield from _check_expression(expression, schemas)
     for name, schema in schemas.items():
@@ -52,10 +34,21 @@ def tool_findings(draft: Draft, policy: Policy, schemas: Schemas) -> Iterator[Fi
             yield from _check_settings(name, schema, policy, list(draft.layers)[-1].source.at("tools"))
 
 
+def _check_path(path: str, place: Place, tools: Schemas, *, on_key: bool = False) -> Iterator[Finding]:
+    steps = path.split(".")
+    for depth in range(len(steps)):
+        if unknown := _unknown_field(steps[: depth + 1], tools):
+            yield place.finding("unknown-input-field", *unknown, on_key=on_key)
+
+
 def _check_settings(name: str, schema: Schema, policy: Policy, tools_table: Place) -> Iterator[Finding]:
-    settings = policy.settings(name)
-    if policy.tool(name).effect_source == "default" and not policy.mcp.trust_annotations:
+    settings, tool = policy.settings(name), policy.tool(name)
+    if not tool.allow:
+        return
+    if tool.effect_source == "default" and not policy.mcp.trust_annotations:
         message = f"`{name}` has no declared effect, so it counts as a write and is not retried"
+        if tool.is_likely_read:
+            message = f"`{name}` has no declared effect, so it is not retried, and by its name it may be repeated"
         help = f'under [{dotted(("tools", name))}], set effect to "read", "idempotent" or "write"'
         yield tools_table.at(name).finding("undeclared-effect", message, help, severity="warning", on_key=True)
     if (strict := settings.get("strict")) and strict.value:
@@ -79,8 +72,11 @@ def _check_expression(expression: Expression, schemas: Schemas) -> Iterator[Find
             yield expression.finding(node, "unknown-input-field", *unknown)
 
     # Only before a call is its input sure to fit the schema, and a failure to read it a refusal.
-    if place.key[0] == "rules" and place.source.data["rules"][place.key[1]].get("on") == "tool_call":
+    rule = place.source.data["rules"][place.key[1]] if place.key[0] == "rules" else {}
+    if rule.get("on") == "tool_call":
         yield from _impossible_inputs(expression, nodes, tools)
+        if "set" in place.key[2:3] and "when" in rule:  # which may be its guard
+            return
         if sum(node.path == ("tool",) for node in nodes) == len(named):  # Else it picks tools in some other way.
             yield from _unguarded_fields(expression, nodes, tools)
 

@@ -1,20 +1,28 @@
 """What in a policy a recording cannot judge. It is named, takes no effect, and is never guessed."""
 
+import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
-from policyloop.cel import CelError, Program
-from policyloop.core.judge import Bindings
-from policyloop.policy import Policy, RetryClass, Template
+import msgspec
+
+from policyloop.cel import TRUSTED, CelError, Program
+from policyloop.cel.errors import fault
+from policyloop.checks.fingerprint import value_at
+from policyloop.policy import Policy, RetryClass, Rule, Template
 from policyloop.policy.model import Setting
+from policyloop.session import Bindings
 
 UNKNOWN = "(unknown)"
 CUT_SHORT = "(turns after a missing result)"
 SUB_AGENTS = "budget.shared"  # as an unknown: the run shared a budget with a parent or a sub-agent
+EARLIER_RESULTS = "run.history.result"
+_AGES = "run.history.age"
+DATES = frozenset({"now", _AGES})
 _LIMITS = {"run.elapsed": "max_duration", "run.total_tokens": "max_total_tokens", "run.cost_usd": "max_cost_usd"}
-_KEPT_AS = {"elapsed": "seconds", "cost_usd": "cost", "retry_after": "retry_after_seconds"}
+_KEPT_AS = {"elapsed": "seconds", "retry_after": "retry_after_seconds"}
 
 
 @dataclass
@@ -23,7 +31,7 @@ class Partial:
 
     program: Program
     name: str
-    hidden: list[tuple[str, ...]]
+    hidden: list[str]
     neutral: Callable[[Bindings], Any]  # the value that has no effect on the run
     not_judged: set[str]
     was_judged: bool = True  # the last time
@@ -45,24 +53,60 @@ class Partial:
         return [(text, ... if isinstance(value, CelError) else value) for text, value in values]
 
     def _known(self, bindings: Bindings) -> Bindings:
-        known = bindings | {variable: copy(bindings[variable]) for variable, _ in self.hidden}
-        for variable, name in self.hidden:
-            if variable != "context":  # which lacks it already
-                delattr(known[variable], _KEPT_AS.get(name, name))
+        variables = {name.partition(".")[0] for name in self.hidden}
+        known = bindings | {variable: copy(bindings[variable]) for variable in variables}
+        for name in self.hidden:
+            _hide(known, name)
         return known
+
+
+def _hide(known: Bindings, name: str) -> None:
+    """Make it an error to read this."""
+    variable, _, field = name.partition(".")
+    facts = known[variable]
+    if variable == "now":
+        del known["now"]
+    elif name == _AGES:
+        facts.history = [msgspec.structs.replace(past, seconds_ago=math.nan) for past in facts.history]
+    elif name == EARLIER_RESULTS:
+        facts.history = [msgspec.structs.replace(past, content=past.content or None) for past in facts.history]
+        if TRUSTED in known:
+            known[TRUSTED] = _only_if_true(known[TRUSTED])
+    elif variable != "context":  # which lacks it already
+        delattr(facts, _KEPT_AS.get(field, field))
+
+
+def _only_if_true(is_trusted: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    def test(value: Any) -> bool:
+        if not is_trusted(value):
+            raise fault("no-run", "the value may stand in a result that the record lacks", "replay the stored chat")
+        return True
+
+    return test
+
+
+def _reads(program: Program, name: str) -> bool:
+    variable, *fields = name.split(".")
+    if name == EARLIER_RESULTS and TRUSTED in program.given:
+        return True
+    if not any(each.path[:2] in ((variable,), (variable, *fields[:1])) for each in program.references):
+        return False
+    return len(fields) < 2 or any(node.value == fields[1] for node in program.tree.walk())
 
 
 def without(policy: Policy, unknown: frozenset[str], not_judged: set[str]) -> Policy:
     """The policy, with expressions that add their name to `not_judged` when they need what is `unknown`."""
-    paths = [tuple(name.split(".", 1)) for name in unknown]
 
     def partial(program: Any, name: str, neutral: Callable[[Bindings], Any] = lambda _: False) -> Any:
-        read = {reference.path[:2] for reference in program.references} if isinstance(program, Program) else ()
-        hidden = [path for path in paths if path in read or path[:1] in read]
+        hidden = [each for each in unknown if _reads(program, each)] if isinstance(program, Program) else []
         return Partial(program, name, hidden, neutral, not_judged if name else set()) if hidden else program
 
     def hint(template: Template) -> Template:
         return replace(template, parts=tuple(partial(part, "", lambda _: UNKNOWN) for part in template.parts))
+
+    def rule(each: Rule) -> Rule:
+        sets = tuple((path, partial(program, each.id, _as_given(path))) for path, program in each.sets)
+        return replace(each, when=partial(each.when, each.id), hint=each.hint and hint(each.hint), sets=sets)
 
     def retry(each: RetryClass) -> RetryClass:
         return replace(each, when=partial(each.when, f"retry.{each.name}"))
@@ -80,15 +124,17 @@ def without(policy: Policy, unknown: frozenset[str], not_judged: set[str]) -> Po
         context={name: value for name, value in policy.context.items() if f"context.{name}" not in unknown},
         budget=replace(policy.budget, **lifted),
         uses_cost=policy.uses_cost and "run.cost_usd" not in unknown,
-        rules=tuple(
-            replace(rule, when=partial(rule.when, rule.id), hint=rule.hint and hint(rule.hint)) for rule in policy.rules
-        ),
+        rules=tuple(map(rule, policy.rules)),
         retry={name: retry(each) for name, each in policy.retry.items()},
         model=replace(policy.model, retry=tuple(map(retry, policy.model.retry))),
         hints={name: hint(template) for name, template in policy.hints.items()},
         effects={effect: setting("retry", each) for effect, each in policy.effects.items()},
         patterns={glob: {n: setting(n, each) for n, each in table.items()} for glob, table in policy.patterns.items()},
     )
+
+
+def _as_given(path: str) -> Callable[[Bindings], Any]:
+    return lambda seen: value_at(seen["call"].input, path.split("."))
 
 
 def settings_not_judged(policy: Policy, unknown: frozenset[str], tools: Iterable[str]) -> set[str]:
@@ -113,8 +159,12 @@ def edited(names: Iterable[str], new: Policy, old: Policy, tools: Collection[str
 
 def could_stop(names: Iterable[str], policy: Policy) -> list[str]:
     """Of what was not judged, the policy's stop rules and the limits that it sets itself."""
-    stops = {rule.id for rule in policy.rules if rule.action in ("trip", "summarize")}
+    stops = {rule.id for rule in _enforced(policy) if rule.action in ("trip", "summarize") or rule.on == "finish"}
     return sorted({*stops, *(f"budget.{name}" for name in policy.own_budget), CUT_SHORT}.intersection(names))
+
+
+def _enforced(policy: Policy) -> list[Rule]:
+    return [rule for rule in policy.rules if rule.mode == "enforce"]
 
 
 def _definition(policy: Policy, name: str, tools: Collection[str]) -> object:
@@ -140,7 +190,8 @@ def _definition(policy: Policy, name: str, tools: Collection[str]) -> object:
     if name == CUT_SHORT:
         return policy.revision
     if not key:
-        return [meaning((r.on, r.action, r.tools, r.when, r.hint, r.dlq)) for r in policy.rules if r.id == name]
+        rules = [rule for rule in _enforced(policy) if rule.id == name]
+        return [meaning((r.on, r.action, r.tools, r.when, r.hint, r.dlq, r.labels, r.sets)) for r in rules]
     if table == "tools":
         return {tool: of_tool(tool) for tool in tools}
     if table == "retry":

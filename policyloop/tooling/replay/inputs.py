@@ -1,4 +1,4 @@
-"""Replays files, folders and stored letters, one conversation at a time. A bad one is named, and the rest go on."""
+"""Replays files, folders, stored letters and chats, one record at a time. A bad one is named, and the rest go on."""
 
 import io
 import json
@@ -6,18 +6,24 @@ import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
+from fnmatch import fnmatchcase
 from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from policyloop.checks.content import Json
 from policyloop.policy import load
-from policyloop.store import NoSuchLetter, Store, StoreError
+from policyloop.store import NoSuchLetter, Store, StoreError, chats
 from policyloop.store.triage import full_id
-from policyloop.tooling.history import Hints, read
-from policyloop.tooling.json_values import Values
-from policyloop.tooling.replay import Replayed, Replayer
+from policyloop.tooling.replay.json_values import Values
+from policyloop.tooling.replay.readers import read
+from policyloop.tooling.replay.readers.hints import Hints
+from policyloop.tooling.replay.readers.letters import read_chat
+from policyloop.tooling.replay.recording import Recording
+from policyloop.tooling.replay.replayer import Replayed, Replayer
 
 _SUFFIXES = (".json", ".jsonl", ".ndjson")
+_CHAT = "chat:"
 
 
 class Run(NamedTuple):
@@ -38,7 +44,7 @@ class Unreadable(NamedTuple):
 
 
 def is_input(name: str) -> bool:
-    return name == "-" or name.startswith("dl_") or os.path.lexists(name)
+    return name == "-" or name.startswith(("dl_", _CHAT)) or os.path.lexists(name)
 
 
 def replay(
@@ -51,7 +57,7 @@ def replay(
             yield Unreadable(source, str(value))
         elif all(_has(value, key, wanted) for key, wanted in (where or {}).items()):
             try:
-                recording = read(value, hints)
+                recording = value if isinstance(value, Recording) else read(value, hints)
                 runs = zip(*(each.replay(recording) for each in replayers), strict=True)
                 for number, under in enumerate(runs, 1):
                     yield Run(source, recording.id, number if len(recording.runs) > 1 else 0, under)
@@ -82,7 +88,12 @@ def _values(name: str) -> Iterator[tuple[str, Any]]:
         return
     try:
         if name.startswith("dl_") and not os.path.lexists(name):
-            yield "store", _stored(name)
+            with closing(_store()) as store:
+                yield "store", store.get(full_id(store, name))
+            return
+        if name.startswith(_CHAT) and not os.path.lexists(name):
+            with closing(_store()) as store:
+                yield from _chats(store, name.removeprefix(_CHAT))
             return
         binary = sys.stdin.buffer if name == "-" else Path(name).open("rb")  # noqa: SIM115 - closed with its wrapper
         with io.TextIOWrapper(binary, encoding="utf-8-sig", errors="surrogateescape") as stream:
@@ -103,8 +114,30 @@ def _records(values: Iterable[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
             yield from group
 
 
-def _stored(letter_id: str) -> Any:
-    with closing(Store()) as store:
-        if (path := store.database.file) and not path.exists():
-            raise StoreError(f"there is no such file, and no store at {path}")
-        return store.get(full_id(store, letter_id))
+def _store() -> Store:
+    store = Store()
+    path = store.database.file
+    if path and not path.exists():
+        raise StoreError(f"there is no such file, and no store at {path}")
+    return store
+
+
+def _chats(store: Store, pattern: str) -> Iterator[tuple[str, Any]]:
+    """The chat with this id, or else those whose ids match it as a glob."""
+    names = chats.names(store.database)
+    found = [pattern] if pattern in names else [name for name in names if fnmatchcase(name, pattern)]
+    if not found:
+        raise StoreError("the store has no such chat")
+    for name in found:
+        try:
+            yield "store", _chat(store, name)
+        except ValueError as error:
+            yield f"{_CHAT}{name}", ValueError(f"is damaged: {error}")
+
+
+def _chat(store: Store, name: str) -> Recording | Json:
+    recording = read_chat(f"{_CHAT}{name}", chats.runs(store.database, name))
+    state = None if recording else chats.load(store.database, name).state
+    if state:  # it keeps no trace
+        return {"id": f"{_CHAT}{name}", "messages": state.messages, "tools": state.tools, "context": state.run.context}
+    return recording or {}

@@ -3,23 +3,24 @@
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 from xml.etree import ElementTree
 
 from policyloop.checks.content import Json
-from policyloop.core.setup import Signature
 from policyloop.policy import Finding, Policy, PolicyError
 from policyloop.policy.findings import in_order
 from policyloop.policy.layers import BUILTINS, Layers
 from policyloop.policy.loader import build
 from policyloop.policy.source import Place, Source
-from policyloop.tooling.case_file import CASE_FILE, case_findings, missing
-from policyloop.tooling.cases import Played, play
+from policyloop.policy.variables import Effect
+from policyloop.session import Signature
+from policyloop.tooling.cases.file import CASE_FILE, case_findings, missing
+from policyloop.tooling.cases.play import Played, play
 from policyloop.tooling.lint.files import find_policies, is_test_file, toml_files
-from policyloop.tooling.rehearsal import signatures
+from policyloop.tooling.offline import signature
 from policyloop.tooling.timeline import clip
 
 _MAX_DECISIONS_SHOWN = 20
@@ -61,7 +62,9 @@ def load_with_places(path: str) -> tuple[Policy, dict[str, Place]]:
 
 
 class Suite:
-    def __init__(self) -> None:
+    def __init__(self, effects: Mapping[str, Effect] | None = None) -> None:
+        """`effects` are those that the tools' code declares."""
+        self._effects = effects or {}
         self.results: list[Result] = []
         self._rules: dict[tuple[str, str], Place] = {}  # by real path and id, since policies can share a file
         self._covered: set[tuple[str, str]] = set()
@@ -114,6 +117,7 @@ class Suite:
             findings.append(source.at("cases").finding("missing-key", "the file has no case", "add a [[cases]] table"))
         _refuse(findings)
         policy, keys = self._count(_policy_path(source))
+        policy = replace(policy, declared_effects={**self._effects, **data.get("effects", {})})
         tools = _signatures(data.get("schemas", {}), source, findings)
         for index, case in enumerate(data["cases"]):
             place = source.at("cases", index)
@@ -124,12 +128,14 @@ class Suite:
         _refuse(findings)
         for index, case in enumerate(data["cases"]):
             place, context = source.at("cases", index), data.get("context", {}) | case.get("context", {})
-            played = play(policy, {**case, "context": context}, tools or None, data.get("model", ""))
+            shared: Json = {key: data[key] for key in ("now", "system") if key in data}
+            played = play(policy, {**shared, **case, "context": context}, tools or None, data.get("model", ""))
             result = Result(file, place.line, case["name"], list(_differences(case["expect"], played, place)))
             if result.differences:
-                result.decisions = list(map(str, played.decisions))
+                result.decisions = [*map(str, played.decisions), *(f"shadow, {d}" for d in played.shadow_decisions)]
             else:
-                deciders = {each.rule for each in played.decisions}.difference(played.actual["unevaluable"])
+                deciders = {each.rule for each in (*played.decisions, *played.shadow_decisions)}
+                deciders -= set(played.actual["unevaluable"])
                 self._covered |= {keys[name] for name in deciders & keys.keys()}
             self.results.append(result)
 
@@ -174,7 +180,7 @@ def _signatures(schemas: Json, source: Source, findings: list[Finding]) -> dict[
     tools: dict[str, Signature] = {}
     for name, schema in schemas.items():
         try:
-            tools |= signatures([(name, schema)])
+            tools[name] = signature(name, schema)
         except ValueError as error:
             findings.append(source.at("schemas", name).finding("bad-value", str(error), "give a JSON Schema"))
     return tools
@@ -187,10 +193,13 @@ def _refuse(findings: list[Finding]) -> None:
 
 def _differences(expect: Json, played: Played, place: Place) -> Iterator[Json]:
     # A broken rule fails safe, which can look just like the refusal or the stop that the case expects.
-    for key, expected in {**expect, "unevaluable": sorted(expect.get("unevaluable", ()))}.items():
-        actual = played.actual[key]
-        if key == "feedback":
-            differs = not all(any(part in text for text in actual) for part in expected)
+    for key, expected in {**expect, "unevaluable": expect.get("unevaluable", [])}.items():
+        actual = played.actual["feedback" if key == "hidden" else key]
+        if key in ("feedback", "hidden"):
+            found = [any(part in text for text in actual) for part in expected]
+            differs = any(found) if key == "hidden" else not all(found)
+        elif key in ("labels", "unevaluable"):
+            differs = actual != sorted(expected)
         else:
             differs = actual != expected
         if differs:

@@ -1,0 +1,1 @@
+"""`policyloop test`: the files of cases, playing a case, and the suite."""
