@@ -8,16 +8,16 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from policyloop.cel import CelError
-from policyloop.checks.content import capped_content, text_of
+from policyloop.checks.content import Content, capped_content, text_of
 from policyloop.checks.fault import Fault
 from policyloop.checks.fingerprint import digest, value_at
 from policyloop.checks.violation import as_text
 from policyloop.core import budget, reading, results
 from policyloop.core.call import MAY_HAVE_LANDED, Call
-from policyloop.core.changes import Admit, Begin, Close, Drop, Fail, Label, Refuse, Settle, Succeed, Withdraw
+from policyloop.core.changes import Admit, Begin, Close, Drop, Fail, Label, Matched, Refuse, Settle, Succeed, Withdraw
 from policyloop.core.events import AttemptDue, CallDeferred, CallDropped, CallEnded, HostAnswered, Raised, Returned
 from policyloop.core.rules import Evaluation
-from policyloop.core.setup import Setup
+from policyloop.core.setup import Bindings, Setup
 from policyloop.policy import ToolPolicy
 from policyloop.policy.variables import ErrorFacts
 
@@ -59,25 +59,45 @@ def on_attempt_due(ev: Evaluation, event: AttemptDue) -> None:
 def on_returned(ev: Evaluation, event: Returned) -> None:
     call = ev.state.calls[event.call_id]
     policy = ev.setup.policy_of(call.tool)
+    ev.known = event.matched
     content = ev.setup.redact(event.content or "", policy.redact)
     is_redacted = event.is_redacted or content != (event.content or "")
     is_read_by_policy = policy.failed_when or policy.fingerprint.result or policy.result_rules or policy.shadow_rules
     bindings = ev.about_call(call, result=results.facts_of(content)) if is_read_by_policy else {}
-    if policy.failed_when and ev.value("failed_when", policy.failed_when, bindings, call, False):
-        fault = Fault(message=text_of(content))
-        _fail(ev, call, policy, error_facts(ev.setup, fault, policy.max_result_chars), "")
+    if _is_failure(ev, call, policy, bindings):
+        error = error_facts(ev.setup, Fault(message=text_of(content)), policy.max_result_chars)
+        if error.message != content:
+            ev.add(Matched({"tools.failed_when": ""}))
+        _fail(ev, call, policy, error, "")
         return
 
     kept = capped_content(content, policy.max_result_chars)
-    novelty = ""
-    if policy.fingerprint.result:
-        novelty = digest(ev.value("fingerprint.result", policy.fingerprint.result, bindings, call, kept))[:16]
-    elif call.effect == "read" or call.is_likely_read or _host_is_told_it_reads(ev, call):
-        novelty = f"{zlib.crc32(kept.encode()):x}" if isinstance(kept, str) else digest(kept)[:16]
+    novelty = _novelty(ev, call, policy, bindings, kept, event.novelty)
     if bindings and results.follow(ev, call, results.matches(ev, call, policy, bindings, event), bindings):
         kept = results.WITHHELD
-    is_partial = kept != content or (is_redacted and bool(policy.unredacted_rules))
-    ev.add(Succeed(call.id, kept, novelty, is_partial, is_redacted))
+    if kept != content or (is_redacted and policy.unredacted_rules):
+        ev.add(Matched(ev.matched))
+    ev.add(Succeed(call.id, kept, novelty, is_redacted))
+
+
+def _is_failure(ev: Evaluation, call: Call, policy: ToolPolicy, bindings: Bindings) -> bool:
+    if policy.failed_when is None:
+        return False
+    if ev.known is not None:
+        return ev.recalled("failed_when", call)
+    return bool(ev.value("failed_when", policy.failed_when, bindings, call, False))
+
+
+def _novelty(ev: Evaluation, call: Call, policy: ToolPolicy, bindings: Bindings, kept: Content, known: str) -> str:
+    """What tells a result from the call's others, or "" if a new one is no progress. A trace may have it `known`."""
+    if policy.fingerprint.result and known:
+        ev.recalled("fingerprint.result", call)
+        return known
+    if policy.fingerprint.result:
+        return digest(ev.value("fingerprint.result", policy.fingerprint.result, bindings, call, kept))[:16]
+    if call.effect == "read" or call.is_likely_read or _host_is_told_it_reads(ev, call):
+        return known or (f"{zlib.crc32(kept.encode()):x}" if isinstance(kept, str) else digest(kept)[:16])
+    return ""
 
 
 def _host_is_told_it_reads(ev: Evaluation, call: Call) -> bool:

@@ -146,7 +146,6 @@ class Succeed(_Change, frozen=True):
     call_id: str
     content: Content
     novelty: str = ""
-    is_partial: bool = False  # it was cut or withheld, after the rules saw it
     is_redacted: bool = False
 
 
@@ -161,9 +160,9 @@ class StopAfter(_Change, frozen=True):
 
 
 class Matched(_Change, frozen=True):
-    """The rules that matched a result. It changes nothing, and tells a replay what it cannot find out."""
+    """What came of a result that is not kept as the rules saw it. It changes nothing, and is for a replay."""
 
-    rules: list[str]
+    rules: dict[str, str]  # each rule or setting that held, or else why it could not be evaluated
 
 
 class Fail(_Change, frozen=True):

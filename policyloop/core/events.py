@@ -176,7 +176,9 @@ class TwinFound(_Event, frozen=True):
 class Returned(_Event, frozen=True):
     call_id: str
     content: Content | None = None  # None only where a letter has it among its messages
-    matched: list[str] | None = None  # for the trace: the rules that matched a result which was not kept whole
+    # For the trace, of a result that was not kept whole: what `Matched` and `Succeed` said of it.
+    matched: dict[str, str] | None = None
+    novelty: str = ""
     is_redacted: bool = False  # for the trace: `content` has been redacted already
 
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from policyloop.cel import CelError
 from policyloop.checks.content import Content, of_type, text_of
 from policyloop.core.call import Call
-from policyloop.core.changes import Label, Matched, StopAfter
+from policyloop.core.changes import Label, StopAfter
 from policyloop.core.events import Returned
 from policyloop.core.rules import STOPS, Evaluation, Match
 from policyloop.core.setup import Bindings
@@ -22,8 +22,6 @@ def facts_of(content: Content) -> ResultFacts:
 
 def matches(ev: Evaluation, call: Call, policy: ToolPolicy, bindings: Bindings, event: Returned) -> list[Match]:
     """Every label rule that matches, and then the first of each other kind."""
-    if event.matched is not None:
-        return [Match(rule) for rule in policy.result_rules if rule.id in event.matched]
     ev.shadow(policy.shadow_rules, "tool_result", bindings, call)
     unredacted = {**bindings, "result": facts_of(event.content or "")} if policy.unredacted_rules else {}
     found: list[Match] = []
@@ -34,8 +32,8 @@ def matches(ev: Evaluation, call: Call, policy: ToolPolicy, bindings: Bindings, 
             if rule.action not in actions or is_decided:
                 continue
             match = _tried(ev, rule, call, bindings)
-            if match is None and rule.id in policy.unredacted_rules and _holds(rule, unredacted):
-                match = Match(rule)
+            if match is None and ev.known is None and rule.id in policy.unredacted_rules and _holds(rule, unredacted):
+                match, ev.matched[rule.id] = Match(rule), ""
             if match:
                 found.append(match)
             # A stop that could not be evaluated only withholds, so a later stop must still be tried.
@@ -76,8 +74,6 @@ def follow(ev: Evaluation, call: Call, found: list[Match], bindings: Bindings) -
             decision = ev.follow(match, shown, call, may_end=False)
             if rule.action in STOPS:
                 ev.add(StopAfter(call.id, decision))
-    if found:
-        ev.add(Matched([match.rule.id for match in found]))
     return is_withheld
 
 

@@ -43,7 +43,7 @@ class Backoff(NamedTuple):
 class Evaluation:
     """One call of `decide`. It reads the state and never changes it."""
 
-    __slots__ = ("at", "changes", "ending", "policy", "run", "seconds", "setup", "state", "turn")
+    __slots__ = ("at", "changes", "ending", "known", "matched", "policy", "run", "seconds", "setup", "state", "turn")
 
     def __init__(self, setup: Setup, state: State, at: float) -> None:
         self.setup = setup
@@ -55,6 +55,8 @@ class Evaluation:
         self.turn = state.run.turn
         self.ending = state.run.ending  # as it will be once the changes so far are applied
         self.changes: list[Change] = []
+        self.matched: dict[str, str] = {}  # see `Matched`
+        self.known: dict[str, str] | None = None  # the same from a trace, in place of a result that it lacks
 
     def add(self, change: Change) -> None:
         self.changes.append(change)
@@ -199,10 +201,13 @@ class Evaluation:
     # Expressions. One that cannot be evaluated fails safe, and is recorded.
 
     def match(self, rule: Rule, bindings: Bindings) -> Match | None:
+        if self.known is not None and rule.reads("result"):
+            return Match(rule, self.known[rule.id]) if rule.id in self.known else None
         holds = self._holds(rule, bindings)
-        if isinstance(holds, CelError):
-            return Match(rule, self.failure(holds))
-        return Match(rule) if holds else None
+        if not holds:
+            return None
+        self.matched[rule.id] = self.failure(holds) if isinstance(holds, CelError) else ""
+        return Match(rule, self.matched[rule.id])
 
     def first_match(self, rules: Iterable[Rule], bindings: Bindings, call: Call | None = None) -> Match | None:
         broken: Match | None = None
@@ -235,8 +240,16 @@ class Evaluation:
         try:
             return program.evaluate(bindings)
         except CelError as error:
+            self.matched[f"tools.{name}"] = self.failure(error)
             self.decide("skip", f"tools.{name}", self.failure(error), call)
             return default
+
+    def recalled(self, name: str, call: Call) -> bool:
+        """Whether a tool's setting held for a result that the trace lacks."""
+        failure = (self.known or {}).get(f"tools.{name}")
+        if failure:
+            self.decide("skip", f"tools.{name}", failure, call)
+        return failure == ""
 
     def backoff(
         self, classes: Iterable[RetryClass], bindings: Bindings, seed: str, call: Call | None = None

@@ -77,7 +77,7 @@ def without_copies(state: State) -> State:
     slim.run.trace = trace = list(state.run.trace)
     for index, event in enumerate(trace):
         if type(event) is Returned and _is_among(results, event.call_id, event.content):
-            trace[index] = Returned(event.at, event.call_id, None, event.matched, event.is_redacted)
+            trace[index] = replace(event, content=None)
         elif type(event) is Replied and _reply(messages, event) == event.content:
             trace[index] = replace(event, content=None)
     return slim

@@ -26,15 +26,7 @@ def traced(state: State, event: Event, decided: Sequence[Change]) -> Event:
     if kind not in _REWRITTEN:
         return event
     if isinstance(event, Returned):
-        for change in decided:
-            if isinstance(change, Succeed) and change.content is event.content:
-                return event
-            if isinstance(change, Succeed):
-                matched = [rule for each in decided if isinstance(each, Matched) for rule in each.rules]
-                known = matched if change.is_partial else None
-                return replace(event, content=change.content, matched=known, is_redacted=change.is_redacted)
-            if isinstance(change, Fail):  # by `failed_when`
-                return replace(event, content=change.error.message)
+        return _result(event, decided)
     if isinstance(event, TurnOpened | CallAdded):
         invalid = {change.call_id: change.errors for change in decided if isinstance(change, Read) and change.errors}
         return replace(event, invalid=invalid) if invalid else event
@@ -44,6 +36,19 @@ def traced(state: State, event: Event, decided: Sequence[Change]) -> Event:
 
 
 _REWRITTEN = {Returned, TurnOpened, CallAdded, Replied, RequestFailed, RunStarted}
+
+
+def _result(event: Returned, decided: Sequence[Change]) -> Returned:
+    matched = None
+    for change in decided:
+        if type(change) is Matched:
+            matched = change.rules
+        elif type(change) is Fail:  # by `failed_when`
+            return Returned(event.at, event.call_id, change.error.message, matched)
+        elif type(change) is Succeed:
+            novelty = "" if matched is None else change.novelty
+            return Returned(event.at, event.call_id, change.content, matched, novelty, change.is_redacted)
+    return event
 
 
 def _request(state: State, event: Replied | RequestFailed, decided: Sequence[Change]) -> Event:

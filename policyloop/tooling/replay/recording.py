@@ -37,7 +37,7 @@ def turn_of(at: float, call_ids: Sequence[str], attempts: Iterable[events.Event]
 def returned(at: float, call_id: str, content: Content) -> events.Returned:
     """A result as the model got it. If that is not all that the tool returned, no rule may read it."""
     is_partial = was_cut(content) or content == WITHHELD
-    return events.Returned(at, call_id, content, matched=[] if is_partial else None)
+    return events.Returned(at, call_id, content, matched={} if is_partial else None)
 
 
 def was_cut(content: Content) -> bool:

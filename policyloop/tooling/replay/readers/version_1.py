@@ -84,7 +84,8 @@ class _Journal:
             elif "reply" in entry:
                 self._at, turn = entry["at"], turn + (not entry["summary"])
                 reply = self._reply(entry)
-                yield from [self._spent(entry, entry["context_tokens"]), reply]
+                yield self._spent(entry, entry["context_tokens"])
+                yield reply
                 call_ids = [use["id"] for use in of_type("tool_use", reply.content)]
                 if not call_ids:
                     continue
