@@ -3,7 +3,7 @@
 from policyloop.core import events
 from policyloop.core.breaker import Breakers
 from policyloop.core.call import INTERRUPTED, MAY_HAVE_LANDED, NEVER_BEGAN, Call
-from policyloop.core.decision import ENDINGS, Decision, Status
+from policyloop.core.decision import ENDINGS, Decision, PendingCall, Status, Stop
 from policyloop.core.results import WITHHELD
 from policyloop.core.server_calls import unenforceable
 from policyloop.core.setup import Bindings, Setup, Signature, Trace
@@ -23,12 +23,14 @@ __all__ = [
     "Call",
     "Charge",
     "Decision",
+    "PendingCall",
     "Price",
     "Session",
     "Setup",
     "Signature",
     "State",
     "Status",
+    "Stop",
     "Trace",
     "calls_in_doubt",
     "events",

@@ -8,6 +8,7 @@ import os
 import shutil
 import signal
 import threading
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
@@ -17,7 +18,7 @@ import click
 from policyloop.cli.common import Problem, echo, output_format, parse_context
 
 if TYPE_CHECKING:
-    from policyloop.integrations.mcp_proxy import Proxy
+    from policyloop.integrations.mcp.proxy import Proxy
 
 
 @click.command("mcp-proxy", context_settings={"allow_interspersed_args": False})
@@ -53,7 +54,7 @@ def command(
 
     try:
         from policyloop.integrations.mcp.client import address_of
-        from policyloop.integrations.mcp_proxy import Proxy
+        from policyloop.integrations.mcp.proxy import Proxy
 
         address = address_of(server[0] if len(server) == 1 and not shutil.which(server[0]) else server)
         if not isinstance(address, str):
@@ -62,7 +63,9 @@ def command(
             context, sent = parse_context(pairs, engine.policy), dict(map(_header, headers))
             proxy = Proxy(engine, address, _writer(), context=context, headers=sent, on_event=report, warn=warn)
             logging.getLogger("mcp").addHandler(_Relay(lambda text: warn(proxy.scrub(text))))
-            asyncio.run(_serve(proxy))
+            with warnings.catch_warnings():  # such as the engine's, that the store has failed
+                warnings.showwarning = lambda message, *where, **more: warn(proxy.scrub(str(message)))
+                asyncio.run(_serve(proxy))
     except (ImportError, PolicyError, StoreError, ToolError, ValueError) as error:
         raise Problem(str(error)) from None
 

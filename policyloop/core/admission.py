@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from policyloop.checks.content import capped, of_type, text_of
 from policyloop.checks.fingerprint import digest
-from policyloop.core import budget, reading, writes
+from policyloop.core import budget, reading, turns, writes
 from policyloop.core.apply import apply, apply_change
 from policyloop.core.call import Call
 from policyloop.core.changes import Admit, Ask, Note, Refuse, Remember, Settle, Succeed, Withdraw
@@ -272,3 +272,5 @@ def on_twin_found(ev: Evaluation, event: TwinFound) -> None:
     twin.idempotency_key = ""
     twin.claim = Claim(call.claim.key, event.count - 1)
     ev.add(Remember(twin))
+    if ev.run.scope == "calls":  # the store keeps a claim for longer than such a chat remembers a write
+        turns.forget(ev)

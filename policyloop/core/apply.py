@@ -8,13 +8,15 @@ from policyloop.checks.content import SERVER_CALLS, Json, blocks_of, error_resul
 from policyloop.core import changes, events, mending, transcript
 from policyloop.core.call import NEVER_BEGAN, Answer, Call
 from policyloop.core.changes import Change
-from policyloop.core.decision import FailedCall, PendingCall
+from policyloop.core.decision import FailedCall, PendingCall, Stop
 from policyloop.core.repeats import Counts, tally
-from policyloop.core.state import Reply, Run, State, Stop
+from policyloop.core.state import Reply, Run, State
 from policyloop.core.trace import traced
 
 
 def apply(state: State, event: events.Event, decided: Sequence[Change]) -> None:
+    if state.run.scope == "calls" and not state.calls:  # between calls, the time is the user's
+        state.run.began = event.at - state.run.seconds
     take_in = _FACTS.get(type(event))
     if take_in:
         take_in(state, event)
@@ -132,8 +134,6 @@ def _turn_opened(state: State, event: events.TurnOpened) -> None:
 
 def _call_added(state: State, event: events.CallAdded) -> None:
     run = state.run
-    if run.scope == "calls" and not state.calls:  # between calls, the time is the user's
-        run.began = event.at - run.seconds
     if event.is_listed and state.begins_turn(event.call_id):
         run.turn += 1
         run.tree_turns += 1
@@ -295,14 +295,16 @@ def _hear_user(state: State, change: changes.HearUser) -> None:
 
 def _forget(state: State, change: changes.Forget) -> None:
     run = state.run
+    of_this_run = len(state.memory.history) - run.first_call
     state.memory = state.memory.latest(change.calls, change.since)
+    run.first_call = max(0, len(state.memory.history) - of_this_run)
     run.counts.keep_latest(change.calls)
     run.stops = {key: stop for key, stop in run.stops.items() if not key or state.at < stop.until}
     del run.decisions[: -change.calls]
     del run.shadow_decisions[: -change.calls]
     del run.failed_calls[: -change.calls]
-    if len(state.messages) > change.messages + 1:
-        _extend(state, changes.Extend(1, state.messages[-change.messages :]))
+    if len(state.messages) > change.messages:
+        _extend(state, changes.Extend(0, state.messages[-change.messages :]))
 
 
 # Changes to a call.
@@ -406,11 +408,13 @@ def _settle(state: State, change: changes.Settle) -> None:
     past = call.past(run.id, state.at)
     if not change.keeps_content:
         past.content = None
-    if not call.keeps_claim(run.scope):
+    if not call.keeps_claim:
         past.claim = None
     state.memory.remember(past)
     run.counts.note(call, past)
     run.turn_has_unknown |= past.outcome_unknown and run.scope != "calls"
+    if run.scope == "calls" and call.status != "skipped":
+        run.idle_since = state.at
     if call.error and call.is_failure:
         error = call.error
         failure = FailedCall(call.id, call.tool, call.input, error.kind, error.message, call.attempt, call.is_unknown)
@@ -427,7 +431,10 @@ def _drop(state: State, change: changes.Drop) -> None:
 def _close(state: State, change: changes.Close) -> None:
     run, calls = state.run, state.turn_calls(change.call_id)
     if calls:
-        run.counts.add(tally(run.counts, calls))
+        counted = tally(run.counts, calls)
+        run.counts.add(counted)
+        if counted.progress and run.stops:  # it frees the other calls that were held as loops
+            run.stops = {key: stop for key, stop in run.stops.items() if key in ("", calls[0].fingerprint)}
     content = state.reply.content if state.reply else [call.use() for call in calls]
     results = []
     for use in of_type("tool_use", content):
@@ -469,7 +476,7 @@ def _extend(state: State, change: changes.Extend) -> None:
     for message in added:
         _index(state, message["content"])
     state.messages += added
-    state.run.first_message = min(len(state.messages), 1) if state.run.scope == "calls" else len(state.messages)
+    state.run.first_message = len(state.messages)
 
 
 def _append(state: State, role: str, content: list[Json]) -> None:

@@ -12,7 +12,7 @@ from policyloop.checks.content import Content, capped_content, text_of
 from policyloop.checks.fault import Fault
 from policyloop.checks.fingerprint import digest, value_at
 from policyloop.checks.violation import as_text
-from policyloop.core import budget, reading, results
+from policyloop.core import budget, reading, results, turns, writes
 from policyloop.core.call import MAY_HAVE_LANDED, Call
 from policyloop.core.changes import Admit, Begin, Close, Drop, Fail, Label, Matched, Refuse, Settle, Succeed, Withdraw
 from policyloop.core.events import AttemptDue, CallDeferred, CallDropped, CallEnded, HostAnswered, Raised, Returned
@@ -95,13 +95,9 @@ def _novelty(ev: Evaluation, call: Call, policy: ToolPolicy, bindings: Bindings,
         return known
     if policy.fingerprint.result:
         return digest(ev.value("fingerprint.result", policy.fingerprint.result, bindings, call, kept))[:16]
-    if call.effect == "read" or call.is_likely_read or _host_is_told_it_reads(ev, call):
+    if call.effect == "read" or call.is_likely_read:
         return known or (f"{zlib.crc32(kept.encode()):x}" if isinstance(kept, str) else digest(kept)[:16])
     return ""
-
-
-def _host_is_told_it_reads(ev: Evaluation, call: Call) -> bool:
-    return ev.run.scope == "calls" and ev.setup.signature(call.tool).claimed_effect == "read"
 
 
 def on_raised(ev: Evaluation, event: Raised) -> None:
@@ -136,8 +132,15 @@ def on_call_ended(ev: Evaluation, event: CallEnded) -> None:
         _feed_back(ev, call, call.error)
     if call.stop:
         ev.end_with(call.stop)
-    # Where the messages are not kept, a result is kept only for the rules.
-    ev.add(Settle(call.id, keeps_content=ev.run.scope != "calls" or ev.policy.reads_results))
+    ev.add(Settle(call.id, keeps_content=ev.run.scope != "calls" or _will_be_read(ev, call)))
+
+
+def _will_be_read(ev: Evaluation, call: Call) -> bool:
+    """Where the messages are not kept, a result is kept only for the rules, or for the refusal of a repeat."""
+    if ev.policy.reads_results:
+        return True
+    policy = ev.setup.policy_of(call.tool)
+    return call.effect != "read" and (policy.once or writes.holds_repeats(ev, policy))
 
 
 def _feed_back(ev: Evaluation, call: Call, error: ErrorFacts) -> None:
@@ -185,6 +188,8 @@ def on_call_dropped(ev: Evaluation, event: CallDropped) -> None:
     else:
         ev.add(Withdraw(call.id))
         ev.add(Drop(call.id))
+    if ev.run.scope == "calls":
+        turns.forget_if_due(ev, call)
 
 
 def on_host_answered(ev: Evaluation, event: HostAnswered) -> None:

@@ -8,7 +8,6 @@ from msgspec import Struct
 from policyloop.checks.content import Content, Json, error_result, with_note
 from policyloop.checks.fingerprint import digest
 from policyloop.core.decision import Decision, PendingCall
-from policyloop.core.events import Scope
 from policyloop.core.memory import Claim, Identity, Past
 from policyloop.policy.variables import Effect, ErrorFacts
 
@@ -92,9 +91,11 @@ class Call(Struct, kw_only=True, omit_defaults=True):
         """Another spelling of this call shares one of these."""
         return self.identity.exact if self.identity else [self.fingerprint]
 
-    def keeps_claim(self, scope: Scope) -> bool:
-        """A host that shows only its calls has no branches, so there only a write in doubt keeps its claim."""
-        return self.is_unknown or (self.status == "ok" and scope != "calls")
+    @property
+    def keeps_claim(self) -> bool:
+        if self.claim is None:
+            return False
+        return self.is_unknown or (self.status == "ok" and not self.claim.only_in_doubt)
 
     def use(self) -> Json:
         return {"type": "tool_use", "id": self.id, "name": self.tool, "input": self.written}

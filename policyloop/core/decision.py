@@ -52,6 +52,14 @@ class Decision:
 
 
 @dataclass(frozen=True)
+class Stop:
+    """A stop that holds for a time, where the host goes on calling whatever we say."""
+
+    decision: Decision
+    until: float
+
+
+@dataclass(frozen=True)
 class FailedCall:
     id: str
     tool: str

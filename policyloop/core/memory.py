@@ -13,11 +13,12 @@ class Identity(Struct, frozen=True, omit_defaults=True):
     revision: str = ""  # of the policy; under another one the keys are worked out again
 
 
-class Claim(Struct, frozen=True):
+class Claim(Struct, frozen=True, omit_defaults=True):
     """A write's place in the store: it is the chat's write number `number` with this key, counted from 0."""
 
     key: str
     number: int
+    only_in_doubt: bool = False  # it is given up if the write succeeds
 
 
 class Past(PastCall, omit_defaults=True):
@@ -93,11 +94,11 @@ class Memory(Struct, omit_defaults=True):
         self.unknown_writes = [past for past in self.unknown_writes if not past.is_likely_read]
 
     def latest(self, count: int, since: float) -> "Memory":
-        """With only the latest calls. Each kind is counted apart, so that reads cannot push a write out."""
+        """With only the latest calls. Each kind is counted apart, so that no other call can push a write out."""
         kept: list[Past] = []
-        room = dict.fromkeys(("read", "write", "unknown"), count)
+        room = dict.fromkeys(("unknown", "write", "other"), count)
         for past in reversed(self.history):
-            kind = "unknown" if past.outcome_unknown else "read" if past.effect == "read" else "write"
+            kind = "unknown" if past.outcome_unknown else "write" if past.has_effect else "other"
             if room[kind] and past.at > since:
                 room[kind] -= 1
                 kept.append(past)

@@ -55,13 +55,15 @@ def understood(ev: Evaluation, call_id: str, tool: str, written: Any) -> tuple[C
 
 def _described(ev: Evaluation, call_id: str, tool: str, written: Any) -> Call:
     policy = ev.setup.policy_of(tool)
+    # Where a host calls a server directly, the server's word that a tool only reads is as good as a telling name.
+    is_said_to_read = ev.run.scope == "calls" and ev.setup.signature(tool).claimed_effect == "read"
     return Call(
         id=call_id,
         tool=tool,
         turn=ev.turn,
         written=written,
         effect=policy.effect,
-        is_likely_read=policy.is_likely_read,
+        is_likely_read=policy.is_likely_read or (is_said_to_read and policy.effect_source == "default"),
         is_polling=policy.polling,
         labels=list(policy.labels),
     )
@@ -92,7 +94,7 @@ def _validate(ev: Evaluation, call: Call, policy: ToolPolicy) -> list[ErrorFacts
     if isinstance(given, dict):
         call.given = call.input = given
     if tools is not None and call.tool not in tools:
-        offered = [name for name in tools if ev.setup.policy_of(name).allow]
+        offered = [name for name, each in tools.items() if each.is_offered and ev.setup.policy_of(name).allow]
         return _errors(ev, policy, "unknown_tool", _no_such_tool(call.tool, offered))
     if not violations and not isinstance(given, dict):
         return _errors(ev, policy, "invalid_input", f"The input must be an object, and is {as_json(given)}.")

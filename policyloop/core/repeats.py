@@ -52,10 +52,7 @@ class Counts(Struct, omit_defaults=True):
         for table in tables:
             for key in list(table)[: max(0, len(table) - count)]:
                 del table[key]
-
-    def is_repeating(self, fingerprint: str) -> bool:
-        """Whether the call has been made since the run last made progress."""
-        return fingerprint in self.failures or fingerprint in self.successes
+        self.outages = {tool: times[-count:] for tool, times in self.outages.items()}
 
 
 class Tally(NamedTuple):

@@ -183,7 +183,7 @@ class Evaluation:
         holds_call = self.run.scope == "calls" and action in STOPS and self._is_about_repeats(rule, bindings)
         may_end = may_end and not holds_call
         decision = self.decide(action, rule.id, match.reason, call, error, may_end=may_end, hint=hint, dlq=rule.dlq)
-        if holds_call and hinted:
+        if holds_call and hinted and not self.state.stop_for(hinted, self.at):
             self.add(Hold(hinted.fingerprint, decision, self.at + self.policy.mcp.idle_reset))
         return decision
 

@@ -1,8 +1,11 @@
 """Decides how a run starts, how it is resumed, and how something outside the policy ends it."""
 
+from dataclasses import replace
+
 from policyloop.checks.content import sendable
 from policyloop.core import admission, budget, transcript, turns
-from policyloop.core.changes import Abort, Change, Close, Decided, Extend, Instruct, Settle, Withdraw
+from policyloop.core.apply import apply_change
+from policyloop.core.changes import Abort, Change, Close, Decided, End, Extend, Instruct, Settle, Withdraw
 from policyloop.core.decision import Action, Decision
 from policyloop.core.events import HostEnded, Interrupted, RunReady, RunResumed, RunStarted
 from policyloop.core.replies import is_mistake
@@ -10,6 +13,9 @@ from policyloop.core.rules import Evaluation
 from policyloop.core.state import State
 from policyloop.policy import Policy
 from policyloop.policy.variables import Repeats
+
+# A letter's messages must begin with the user's, and a host that shows only its calls has given us none.
+_OPENING = {"role": "user", "content": "(The latest tool calls of an MCP host. The proxy sees no other messages.)"}
 
 
 def on_run_started(ev: Evaluation, event: RunStarted) -> None:
@@ -38,7 +44,7 @@ def has_lapsed(policy: Policy, state: State, at: float) -> bool:
         return True
     if "" in run.stops:
         return at >= run.stops[""].until
-    return not state.calls and at >= state.at + policy.mcp.idle_reset
+    return not state.calls and at >= (run.idle_since or run.began) + policy.mcp.idle_reset
 
 
 def on_run_resumed(ev: Evaluation, event: RunResumed) -> None:
@@ -115,10 +121,31 @@ def interruption(state: State, event: Interrupted) -> list[Change]:
     """It needs no policy, so whoever finds the journal of a dead process can end its run."""
     run = state.run
     decision = Decision("trip", event.rule, sendable(event.reason), run.turn)
+    return [*_cut_short(state), Decided(decision, ends_run=run.ending is None or run.ending.action != "trip")]
+
+
+def _cut_short(state: State) -> list[Change]:
     changes: list[Change] = []
     for call in state.calls.values():
         if not call.is_settled and call.status not in ("new", "admitted"):
             changes.append(Settle(call.id))
-    changes.append(Close())
-    changes.append(Decided(decision, ends_run=run.ending is None or run.ending.action != "trip"))
-    return changes
+    return [*changes, Close()]
+
+
+def ended_copy(state: State, letter_id: str, stop: Decision | None) -> State:
+    """A run that its host goes on with, as if it had ended now: by `stop`, or else with an unknown write.
+
+    Nobody is handed an outcome there, so the copy is always a letter. Calls under way are in it as interrupted.
+    """
+    copy = state.fork()
+    for change in _cut_short(copy):
+        apply_change(copy, change)
+    apply_change(copy, Extend(0, [_OPENING, *copy.messages[-2 * turns.CALLS_IN_A_LETTER :]]))
+    if stop:
+        apply_change(copy, End(replace(stop, dlq=stop.dlq or "default")))
+    else:
+        went_on = Decision("complete", "engine.unknown_write", "A write may have taken effect.", copy.run.turn)
+        apply_change(copy, Decided(went_on, ends_run=True))
+    copy.run.first_message = 1
+    copy.run.letter_id = copy.run.first_letter_id = letter_id
+    return copy

@@ -29,6 +29,7 @@ class Signature(NamedTuple):
     wants_key: bool = False
     claimed_effect: Effect | None = None  # what an MCP server says, which counts only if the policy trusts it
     validate: Callable[[Json], list[Violation]] | None = None  # the tool's own validators, for input that fits `schema`
+    is_offered: bool = True  # false for a host's own request that is judged as a call
 
 
 ANY_INPUT = Signature()

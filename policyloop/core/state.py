@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from policyloop.checks.attachments import Tally
 from policyloop.checks.content import Json, blocks_of, text_of
 from policyloop.core.call import Call
-from policyloop.core.decision import Decision, FailedCall, PendingCall
+from policyloop.core.decision import Decision, FailedCall, PendingCall, Stop
 from policyloop.core.events import Event, Scope
 from policyloop.core.limit import Limit
 from policyloop.core.memory import Memory
@@ -23,13 +23,6 @@ class Reply(Struct):
 
     content: list[Json]
     stop_reason: str
-
-
-class Stop(Struct, frozen=True):
-    """A stop that holds for a time, where the host goes on calling whatever we say."""
-
-    decision: Decision
-    until: float
 
 
 class Run(Struct, kw_only=True, omit_defaults=True):
@@ -90,6 +83,7 @@ class Run(Struct, kw_only=True, omit_defaults=True):
     text: str | None = None  # the answer
     resumed_from: Decision | None = None  # the ending that was last lifted
     stops: dict[str, Stop] = {}  # by fingerprint; "" stops every call
+    idle_since: float = 0.0  # where each call is a turn: when the last one ended that no stop held back
 
     trace: list[Event] = []  # its events, for replay
 
@@ -184,9 +178,7 @@ class State(Struct, kw_only=True, omit_defaults=True):
         if "" in self.run.stops:
             return self.run.stops[""]
         stop = self.run.stops.get(call.fingerprint)
-        if stop and at < stop.until and self.run.counts.is_repeating(call.fingerprint):
-            return stop
-        return None
+        return stop if stop and at < stop.until else None
 
     def without_trace(self) -> "State":
         return replace(self, run=replace(self.run, trace=[]))

@@ -12,7 +12,7 @@ from policyloop.policy.variables import Repeats
 # A host that shows only its calls has no end in sight, so its chat keeps only the latest of them.
 REMEMBERED_CALLS = 1000
 CALLS_IN_A_LETTER = 50
-_FORGET_EVERY = 25  # calls
+_FORGET_EVERY = 100  # calls
 
 _CHARS_PER_TOKEN = 4
 _BLOCK_TOKENS = 1600  # the most that an image costs
@@ -20,21 +20,27 @@ _BLOCK_TOKENS = 1600  # the most that an image costs
 
 def on_turn_ended(ev: Evaluation, event: TurnEnded) -> None:
     calls = ev.state.turn_calls(event.call_id)
-    if ev.still_counts("trip"):
+    is_held = ev.run.scope == "calls" and all(call.status == "skipped" for call in calls)
+    if ev.still_counts("trip") and not is_held:  # or each call that is held would renew its stop
         _try_rules(ev, calls, event.repeats or tally(ev.run.counts, calls).repeats())
     ev.add(Close(event.call_id))
 
     unsent = sum(map(_tokens, calls))
     budget.check_before_request(ev, unsent)
     if ev.run.scope == "calls":
-        if calls and calls[0].turn % _FORGET_EVERY == 0:
-            forget(ev)
+        for call in calls:
+            forget_if_due(ev, call)
     elif ev.ending and ev.ending.action == "summarize" and budget.affords_summary(ev, unsent):
         _ask_for_summary(ev, has_results=bool(calls))
 
 
 def forget(ev: Evaluation) -> None:
     ev.add(Forget(ev.at - ev.policy.mcp.remember_writes, REMEMBERED_CALLS, 2 * CALLS_IN_A_LETTER))
+
+
+def forget_if_due(ev: Evaluation, ended: Call) -> None:
+    if ended.turn % _FORGET_EVERY == 0:
+        forget(ev)
 
 
 def _try_rules(ev: Evaluation, calls: list[Call], repeats: Repeats) -> None:

@@ -167,11 +167,13 @@ def _repeated(ev: Evaluation, call: Call, policy: ToolPolicy) -> Objection | Non
         twin = next((past for past in earlier if is_same(ev, call, past, policy, reworded=True)), None)
         message = "It may succeed only once in a chat, and it has. Tell the user that it is done already."
         return Objection("refuse", "tools.once", message, _line(call.tool, "once = false"), "", twin)
-    if call.effect != "write" or call.is_likely_read or not _holds_repeats(ev, policy):
+    if call.effect != "write" or call.is_likely_read or not holds_repeats(ev, policy):
         return None
 
     remedy = _line(call.tool, 'on_repeat = "allow"')
     last = memory.last_write
+    if last and ev.run.scope == "calls" and ev.at >= last.at + ev.policy.mcp.idle_reset:
+        last = None  # time takes the place of the user's next message
     if last and last.tool == call.tool and is_same(ev, call, last, policy):
         message = "The same call has already succeeded."
         return Objection(policy.on_repeat, "engine.repeated_write", message, remedy, "write-repeated", last)
@@ -182,7 +184,7 @@ def _repeated(ev: Evaluation, call: Call, policy: ToolPolicy) -> Objection | Non
     return None
 
 
-def _holds_repeats(ev: Evaluation, policy: ToolPolicy) -> bool:
+def holds_repeats(ev: Evaluation, policy: ToolPolicy) -> bool:
     if policy.on_repeat == "allow":
         return False
     # A host that shows only its calls may have changed things by other means since the last one.
@@ -217,7 +219,9 @@ def claim_for(ev: Evaluation, call: Call, policy: ToolPolicy) -> Claim | None:
         return None
     if policy.on_repeat == "allow" and policy.on_unknown == "warn" and not policy.once:
         return None
-    if ev.run.scope == "calls" and ev.setup.signature(call.tool).claimed_effect:
+    # A host that shows only its calls has no branches. There a claim tells the next process what is in doubt.
+    only_in_doubt = ev.run.scope == "calls" and not policy.once
+    if only_in_doubt and (policy.on_unknown == "warn" or ev.setup.signature(call.tool).claimed_effect):
         return None
     # Two branches hear the model word a call in two ways, so the loose key is the one that they share.
     parts = [ev.state.chat_id, call.identity.loose or _narrowest(call.identity, policy)]
@@ -225,7 +229,7 @@ def claim_for(ev: Evaluation, call: Call, policy: ToolPolicy) -> Claim | None:
         # A framework may trim the history by which writes are counted. What it reruns has the same call id.
         parts.append(call.id)
     key = digest(*parts)[:_KEY_CHARS]
-    return Claim(key, ev.state.memory.claims.get(key, 0))
+    return Claim(key, ev.state.memory.claims.get(key, 0), only_in_doubt)
 
 
 def _narrowest(identity: Identity, policy: ToolPolicy) -> str:

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from contextvars import copy_context
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from policyloop.checks.classify import classify
-from policyloop.checks.content import Content
+from policyloop.checks.content import Content, Json
 from policyloop.checks.fault import Fault, ToolError
 from policyloop.core.call import Call
 from policyloop.loop.events import AttemptStarted
@@ -21,7 +21,6 @@ from policyloop.loop.plain import copied, result_content
 from policyloop.loop.reporter import Reporter
 from policyloop.loop.runtime import Runtime
 from policyloop.loop.session import Session
-from policyloop.loop.tools import Tool
 from policyloop.loop.workers import Slots
 from policyloop.policy import ToolPolicy
 
@@ -35,6 +34,16 @@ def is_control_flow(error: BaseException) -> bool:
     return not isinstance(error, Exception) or any(kind.__name__ in _CONTROL_FLOW for kind in type(error).__mro__)
 
 
+class Runnable(Protocol):
+    """What makes an attempt: a `Tool`, or a request to a server."""
+
+    name: str
+    is_async: bool
+    wants_context: bool
+
+    def invoke(self, input: Json, context: CallContext | None) -> Any: ...
+
+
 @dataclass
 class Executor:
     session: Session
@@ -44,7 +53,7 @@ class Executor:
     slots: dict[tuple[int, str], Slots]
     deps: Any
 
-    async def run_batch(self, batch: list[Call], tools: Mapping[str, Tool]) -> None:
+    async def run_batch(self, batch: list[Call], tools: Mapping[str, Runnable]) -> None:
         admitted = [call for call in batch if self.session.admit(call)]
         if len(admitted) == 1:
             await self.run_call(admitted[0], tools[admitted[0].tool])
@@ -54,7 +63,7 @@ class Executor:
             self.session.end_call(call)
         await self.reporter.flush()
 
-    async def run_call(self, call: Call, tool: Tool) -> None:
+    async def run_call(self, call: Call, tool: Runnable) -> None:
         """Make the attempts of a call that has been admitted."""
         policy = self.session.setup.policy_of(call.tool)
         while call.may_begin and not self.session.is_abandoned:
@@ -66,7 +75,7 @@ class Executor:
             else:
                 await self._attempt(call, tool, policy)
 
-    async def _attempt_in_slot(self, call: Call, tool: Tool, policy: ToolPolicy, limit: int) -> None:
+    async def _attempt_in_slot(self, call: Call, tool: Runnable, policy: ToolPolicy, limit: int) -> None:
         slots = self.slots.setdefault(
             (os.getpid(), call.tool), Slots()
         )  # a forked child has none of its parent's calls
@@ -78,7 +87,7 @@ class Executor:
         finally:
             slots.release(ticket)
 
-    async def _attempt(self, call: Call, tool: Tool, policy: ToolPolicy) -> None:
+    async def _attempt(self, call: Call, tool: Runnable, policy: ToolPolicy) -> None:
         session = self.session
         if not session.begin_attempt(call):
             return
@@ -103,7 +112,7 @@ class Executor:
         except Exception as problem:
             self.journal.report(problem, call)
 
-    async def _invoke(self, call: Call, tool: Tool, timeout: float, *, here: bool) -> Content | Fault:
+    async def _invoke(self, call: Call, tool: Runnable, timeout: float, *, here: bool) -> Content | Fault:
         clock = self.runtime.clock
         deadline = clock.now() + timeout
         parent, context = Parent(self.session, lambda: deadline - clock.now()), copy_context()

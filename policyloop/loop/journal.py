@@ -81,6 +81,11 @@ class Journal:
         self._has_claimed_letter = True
         self._is_required = self.keeps_claims = True
 
+    def try_again(self) -> None:
+        """For a session with many runs and no lease: use a store that has failed, as the policy now says."""
+        self._has_failed = False
+        self._is_required = self._session.policy.recovery.checkpoints is True
+
     # Going on.
 
     @property
@@ -100,7 +105,7 @@ class Journal:
 
     @property
     def has_claims_to_end(self) -> bool:
-        return any(call.is_settled or call.claim is None for call, _ in self._claims)
+        return not self._has_failed and any(call.is_settled or call.claim is None for call, _ in self._claims)
 
     def save(self, before: Call | None = None) -> None:
         """Save all that is new, and claim the write that is about to run."""
@@ -281,7 +286,7 @@ class Journal:
     def _ended_claims(self) -> dict[Claim, Statement]:
         state, ended = self._session.state, {}
         for call, claim in self._claims:
-            if call.claim is None or (call.is_settled and not call.keeps_claim(state.run.scope)):
+            if call.claim is None or (call.is_settled and not call.keeps_claim):
                 ended[claim] = claims.give_up(state.chat_id, claim)
             elif call.is_settled:
                 ended[claim] = claims.conclude(state.chat_id, claim, "unknown" if call.is_unknown else "done")

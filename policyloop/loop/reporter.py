@@ -45,7 +45,7 @@ class Reporter:
         self.has_streamed_text = False  # of the reply that is being taken
         self._session = session
         self._runtime = runtime
-        self._scrubber = scrubber
+        self.scrubber = scrubber
         self._unawaited: deque[Awaitable[object]] = deque()
         session.observer = self._observe
 
@@ -77,7 +77,7 @@ class Reporter:
             self.emit(StreamReset())
 
     def warn(self, text: str) -> None:
-        text = f"policyloop, {self._session.state.run.id}: {self._scrubber.text(text)}"
+        text = f"policyloop, {self._session.state.run.id}: {self.scrubber.text(text)}"
         logger.error("{}", text)
         warnings.warn(text, RuntimeWarning, stacklevel=2)
 
@@ -124,7 +124,7 @@ class Reporter:
             tool=lambda: decision.tool,
             tool_use_id=lambda: decision.call_id,
             attempt=lambda: decision.attempt,
-            input=lambda: self._scrubber.value(call.input) if call else None,
+            input=lambda: self.scrubber.value(call.input) if call else None,
             kind=lambda: decision.kind,
             error=lambda: decision.error,
         )

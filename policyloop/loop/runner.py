@@ -7,7 +7,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
@@ -16,6 +16,7 @@ from policyloop.checks.content import Json
 from policyloop.checks.redaction import Redactor
 from policyloop.checks.scrub import Scrubber, secret_values
 from policyloop.core.breaker import Breakers
+from policyloop.core.decision import Decision
 from policyloop.core.setup import Setup
 from policyloop.core.state import State
 from policyloop.core.usage import Charge
@@ -62,6 +63,7 @@ class Host:
     deps: Any = None
     on_event: Listener | None = None
     provider: str = "anthropic"  # whose prices hold
+    secrets: tuple[str, ...] = ()  # to be hidden as the environment's are
 
 
 class Runner:
@@ -86,6 +88,7 @@ class Runner:
         model, region = str(self.request.get("model", "")), self.request.get("inference_geo") or ""
         self._prices = Prices(policy.prices, host.provider, model, region)
         self._shared = shared
+        self._host = host
         self._ending = threading.RLock()
         self._is_announced = False
         self._task: asyncio.Task[Any] | None = None
@@ -94,7 +97,7 @@ class Runner:
         state = state or new_state()
         if parent and not state.memory.history and not state.name:
             state.chat_id = parent.session.state.chat_id  # so that they share idempotency keys and claims
-        scrubber, redactor = _filters(policy, tuple(os.environ.items()))
+        scrubber, redactor = _filters(policy, tuple(os.environ.items()), host.secrets)
         setup = Setup(policy, self.toolbox.signatures, scrubber.text, self._prices, redactor.content)
         self.session = Session(setup, state, runtime.clock, shared.breakers, parent)
         self.reporter = Reporter(self.session, host.on_event, runtime, scrubber)
@@ -109,6 +112,13 @@ class Runner:
         request = storable(self.request, self.session.setup.scrub)
         effects = {name: each.effect for name, each in self.toolbox.signatures.items() if each.effect}
         self.session.configure(request, self.request.get("system"), list(self.toolbox.definitions), effects)
+
+    def change_policy(self, policy: Policy) -> None:
+        """For a session that outlives an edit. If the context does not fit, it raises and changes nothing."""
+        self.context = policy.check_context(_plain_context(self._host.context))
+        scrubber, redactor = _filters(policy, tuple(os.environ.items()), self._host.secrets)
+        self.session.setup = replace(self.session.setup, policy=policy, scrub=scrubber.text, redact=redactor.content)
+        self.reporter.scrubber = scrubber
 
     async def require_price(self) -> None:
         """A run that counts dollars does not start on a model with no price."""
@@ -187,6 +197,12 @@ class Runner:
         assert self.outcome is not None
         return self.outcome
 
+    async def store_copy(self, stop: Decision | None) -> str:
+        """Store `Session.ended_copy` as a letter. Returns its id, or "" if nothing took it."""
+        letter = letter_of(self.session.ended_copy(stop), time.time())
+        problem = await self.runtime.blocking(lambda: self.journal.put(letter))
+        return "" if problem else letter["id"]
+
     def conclude(self, letter: Letter, problem: str | None = None) -> None:
         self.outcome = outcome_of(self.session.state, letter, self._prices, problem)
         self._shared.running.discard(self)
@@ -242,8 +258,10 @@ class Runner:
 
 
 @lru_cache(maxsize=16)
-def _filters(policy: Policy, environment: tuple[tuple[str, str], ...]) -> tuple[Scrubber, Redactor]:
-    secrets = secret_values(dict(environment))
+def _filters(
+    policy: Policy, environment: tuple[tuple[str, str], ...], more: tuple[str, ...]
+) -> tuple[Scrubber, Redactor]:
+    secrets = [*secret_values(dict(environment)), *more]
     return Scrubber(secrets, policy.redact), Redactor(secrets, policy.redact, policy.redact_named)
 
 

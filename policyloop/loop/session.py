@@ -21,7 +21,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from policyloop.checks.classify import classify
-from policyloop.checks.content import Content, Json
+from policyloop.checks.content import Content, Json, text_of
 from policyloop.checks.fault import Fault
 from policyloop.core import budget, events, runs
 from policyloop.core.apply import apply
@@ -30,7 +30,7 @@ from policyloop.core.breaker import Breakers
 from policyloop.core.call import INTERRUPTED, Call
 from policyloop.core.changes import Ask, Change, Decided, Instruct, Note, Take
 from policyloop.core.decide import decide
-from policyloop.core.decision import PendingCall
+from policyloop.core.decision import Decision, PendingCall, Stop
 from policyloop.core.events import Event, Scope, Told
 from policyloop.core.serialiser import Entry
 from policyloop.core.setup import Setup
@@ -47,8 +47,9 @@ Observer = Callable[[Event, Sequence[Change]], None]
 _MAX_MODEL_ERROR_CHARS = 4000
 
 
-def new_state(name: str = "") -> State:
-    return State(chat_id=f"chat_{secrets.token_hex(10)}", name=name)
+def new_state(name: str = "", *, chat_id: str = "") -> State:
+    """States with the same `chat_id` share their claims on writes."""
+    return State(chat_id=chat_id or f"chat_{secrets.token_hex(10)}", name=name)
 
 
 def new_letter_id() -> str:
@@ -144,10 +145,6 @@ class Session:
         )
         if self.link:
             self.link.join(is_resumed=False)
-
-    def has_lapsed(self) -> bool:
-        """Whether the next call must `start` a new run, for a host that shows nothing but its calls."""
-        return runs.has_lapsed(self.policy, self.state, self.now())
 
     def resume(self, context: Json, grant: Mapping[str, float]) -> None:
         """Take up a run that was paused or stopped. Tell it what people have `answered`, and then call `ready`."""
@@ -282,6 +279,30 @@ class Session:
 
     def host_ended(self, *, is_paused: bool = False) -> None:
         self.record(events.HostEnded(self.now(), is_paused))
+
+    def redacted(self, tool: str, text: str) -> str:
+        """For the parts of a result that a host passes on beside its content. JSON stays JSON."""
+        return text_of(self.setup.redact(text, self.setup.policy_of(tool).redact))
+
+    # For a host that shows nothing but its calls, and so keeps one session for days.
+
+    def catch_up(self) -> None:
+        """Count the time for which the machine slept, which the steady clock may leave out."""
+        if not self.state.calls:
+            self._epoch = max(self._epoch, self._clock.time() - self._clock.now())
+
+    def has_lapsed(self) -> bool:
+        """Whether the next call must `start` a new run."""
+        return runs.has_lapsed(self.policy, self.state, self.now())
+
+    def stop_for(self, call: Call) -> Stop | None:
+        """The stop that holds for this call now. If the run `is_over`, it holds for every other too."""
+        return self.state.stop_for(call, self.now())
+
+    def ended_copy(self, stop: Decision | None) -> State:
+        """The state for a letter about a stop, or else about an unknown write. The session goes on."""
+        with self.lock:
+            return runs.ended_copy(self.state, new_letter_id(), stop)
 
     # Endings from outside.
 

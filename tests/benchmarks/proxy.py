@@ -1,6 +1,8 @@
 """What `policyloop mcp-proxy` adds to a call, and its memory over one long run. Linux only.
 
-python -m tests.benchmarks.proxy [CALLS]
+python -m tests.benchmarks.proxy [CALLS [OTHER_CHECKOUT]]
+
+A write is claimed in the store, and a read is not. With another checkout, its proxy takes turns with this one's.
 """
 
 import json
@@ -8,17 +10,20 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 from tests.support.proxy import BARE, HELLO
 
-PROXIED = [sys.executable, "-m", "policyloop", "mcp-proxy", "--", *BARE]
+HERE = Path(__file__).parents[2]
+PAUSE = 0.002  # between timed calls, as a host leaves, in which the proxy does what it has put off
 
 
 class Pipe:
-    def __init__(self, command):
-        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    def __init__(self, command, **options):
+        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **options)
         self.calls = 0
         self.ask("initialize", HELLO)
 
@@ -29,8 +34,10 @@ class Pipe:
         self.process.stdin.flush()
         return json.loads(self.process.stdout.readline())["result"]
 
-    def echo(self, size):
+    def echo(self, size, pause=0):
         """The milliseconds that one call takes."""
+        if pause:
+            time.sleep(pause)
         text, began = str(self.calls).ljust(size, "x"), time.perf_counter()
         result = self.ask("tools/call", {"name": "echo", "arguments": {"text": text}})
         assert not result.get("isError"), result
@@ -45,22 +52,49 @@ class Pipe:
         return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
 
 
-def main(calls=100_000):
-    direct, proxied = Pipe(BARE), Pipe(PROXIED)
-    with direct.process, proxied.process:
+def proxied(stack, checkout, effect):
+    folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+    (folder / "policy.toml").write_text(f"version = 1\n[tools.echo]\neffect = '{effect}'")
+    environment = {**os.environ, "PYTHONPATH": str(checkout), "POLICYLOOP_STORE": str(folder / "store.db")}
+    command = [sys.executable, "-m", "policyloop", "mcp-proxy", "--policy", "policy.toml", "--", *BARE]
+    pipe = Pipe(command, cwd=folder, env=environment)
+    stack.enter_context(pipe.process)
+    return pipe
+
+
+def time_added(checkouts, effect):
+    with ExitStack() as stack:
+        direct = Pipe(BARE)
+        stack.enter_context(direct.process)
+        pipes = [direct, *(proxied(stack, checkout, effect) for checkout in checkouts.values())]
         for size, times in ((20, 2000), (10_000, 500), (1_000_000, 20)):
-            pairs = [(direct.echo(size), proxied.echo(size)) for _ in range(times)]
-            bare, ours = map(statistics.median, zip(*pairs, strict=True))
-            print(f"{size:>9,} bytes each way: {bare:.2f} ms direct, {ours:.2f} ms proxied, {ours - bare:.2f} ms added")
-    proxied = Pipe(PROXIED)
-    with proxied.process:
-        for _ in range(10):
-            before = proxied.cpu_seconds()
-            for _ in range(calls // 10):
-                proxied.echo(20)
-            cpu = (proxied.cpu_seconds() - before) / (calls // 10) * 1000
-            print(f"{proxied.calls - 1:>9,} calls: {proxied.megabytes():.1f} MB resident, {cpu:.2f} ms of CPU a call")
+            rounds = [[pipe.echo(size, PAUSE) for pipe in pipes] for _ in range(times)]
+            bare, *medians = map(statistics.median, zip(*rounds, strict=True))
+            added = ", ".join(f"{ms - bare:.2f} ms added {name}" for name, ms in zip(checkouts, medians, strict=True))
+            print(f"{effect:>5}, {size:>9,} bytes each way: {bare:.2f} ms direct, {added}")
+
+
+def long_run(checkouts, effect, calls):
+    with ExitStack() as stack:
+        pipes = {name: proxied(stack, checkout, effect) for name, checkout in checkouts.items()}
+        for tenth in range(1, 11):
+            figures = []
+            for name, pipe in pipes.items():
+                before = pipe.cpu_seconds()
+                for _ in range(calls // 10):
+                    pipe.echo(20)
+                cpu = (pipe.cpu_seconds() - before) / (calls // 10) * 1000
+                figures.append(f"{pipe.megabytes():.1f} MB resident and {cpu:.2f} ms of CPU a call {name}")
+            print(f"{effect:>5}, {calls // 10 * tenth:>9,} calls: {', '.join(figures)}")
+
+
+def main(calls=100_000, other=None):
+    checkouts = {"here": HERE, **({"there": Path(other).absolute()} if other else {})}
+    for effect in ("read", "write"):
+        time_added(checkouts, effect)
+    for effect in ("read", "write"):
+        long_run(checkouts, effect, int(calls))
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main(*sys.argv[1:])

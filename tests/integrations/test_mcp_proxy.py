@@ -1,34 +1,38 @@
 """The proxy's runs and its handling of messages, in this process and on a virtual clock."""
 
 import asyncio
-import functools
 import gc
 import os
 import signal
 import threading
+from datetime import UTC, datetime
 
 import pytest
 
-from policyloop import Engine
+from policyloop.core import turns
 from policyloop.core.call import MAY_HAVE_LANDED
-from policyloop.integrations import mcp_runs
 from policyloop.integrations.mcp import client as mcp_client
-from policyloop.integrations.mcp_runs import unhonoured
-from policyloop.testing import ScriptedModel
-from tests.support.proxy import BARE, SHOP, free_port, hosting, lines_of, serving, shop_on, until
+from policyloop.testing import ScriptedModel, VirtualClock
+from tests.support.proxy import (
+    BARE,
+    SHOP,
+    Host,
+    free_port,
+    hosting,
+    in_loop,
+    letters,
+    lines_of,
+    serving,
+    shop_on,
+    until,
+    watching,
+)
 from tests.support.runs import READS, Shop, assert_sendable, engine_for, results, rule
 
 IDLE = 300
+STOPS = "mcp.stop_repeats = true\n"
 SECRET = "q8Zr2LmX0pTn5Vb7"
 ONCE = rule("tool_call", "feedback", "run.history.exists(c, c.ok && c.tool == 'charge' && c.input == call.input)")
-
-
-def in_loop(test):
-    @functools.wraps(test)
-    def run(*arguments, **fixtures):
-        asyncio.run(test(*arguments, **fixtures))
-
-    return run
 
 
 def letter_in(engine, text):
@@ -64,7 +68,7 @@ async def test_a_trip_stops_every_call_and_lapses_however_often_the_host_calls()
 @in_loop
 async def test_a_loop_leaves_a_letter_and_is_held_until_there_is_progress_or_time_has_passed():
     """With field case 35: the failures are flagged results."""
-    engine, shop = engine_for(), Shop(*[ValueError("No such key.")] * 3)
+    engine, shop = engine_for(STOPS), Shop(*[ValueError("No such key.")] * 3)
     async with hosting(engine, shop.tools) as host:
         said = [await host.said("lookup", key="a") for _ in range(4)]
         assert ("failed in 2 turns" in said[1], "held for 300 seconds" in said[2]) == (True, True)
@@ -85,7 +89,7 @@ async def test_a_loop_leaves_a_letter_and_is_held_until_there_is_progress_or_tim
 @in_loop
 async def test_a_cycle_is_held_in_each_of_its_calls():
     shop = Shop()
-    async with hosting(engine_for(), shop.tools) as host:
+    async with hosting(engine_for(STOPS), shop.tools) as host:
         for key in "ab" * 20:
             await host.call("lookup", key=key)
     assert (shop.lookups.count("a"), shop.lookups.count("b")) == (6, 5)
@@ -111,9 +115,135 @@ async def test_a_loop_spares_other_calls_and_renews_no_budget(policy, goes_on):
 
 @in_loop
 async def test_a_changing_answer_is_no_loop_if_the_server_says_that_the_tool_only_reads():
-    async with hosting(engine_for(), BARE) as host:
+    async with hosting(engine_for(STOPS), BARE) as host:
         assert [await host.said("count") for _ in range(9)] == [str(n) for n in range(9)]
     assert host.decisions == []
+
+
+@in_loop
+async def test_a_held_call_neither_prolongs_its_stop_nor_leaves_more_letters():
+    engine, shop = engine_for(STOPS), Shop(*[ValueError("No such key.")] * 5)
+    async with hosting(engine, shop.tools) as host:
+        for key in "abcde":
+            await host.call("lookup", key=key)
+        for left in (200, 100):
+            engine.shared.clock.advance(100)
+            assert f"held for {left} seconds" in await host.said("lookup", key="e")
+    assert [letter["rule"] for letter in letters(engine)] == ["same-error"]
+
+
+@in_loop
+async def test_reads_that_loop_side_by_side_leave_one_letter():
+    engine, barrier = engine_for(STOPS + READS), threading.Barrier(8, timeout=30)
+
+    def meet():
+        barrier.wait()
+
+    async with hosting(engine, [meet]) as host:
+        await asyncio.gather(*(host.call("meet") for _ in range(8)))
+    assert [letter["rule"] for letter in letters(engine)] == ["repeated-success"]
+
+
+@pytest.mark.parametrize("base", ["default", "coding"])
+@in_loop
+async def test_99_a_write_is_repeated_after_each_of_the_host_s_own_edits(base):
+    async with hosting(engine_for(f'extends = "builtin:{base}"'), BARE) as host:
+        assert {await host.said("echo", text="Files staged.") for _ in range(30)} == {"Files staged."}
+    assert (host.decisions, host.warnings) == ([], [])
+
+
+@pytest.mark.parametrize("error", ["No such file.", "Error executing tool count"], ids=["reported", "crashed"])
+@in_loop
+async def test_99_a_missing_file_is_polled_until_it_is_there(error):
+    missing = {"isError": True, "content": [{"type": "text", "text": error}]}
+    async with hosting(engine_for(), BARE) as host:
+        for _ in range(20):
+            assert await host.said("count", result=missing) == f"Error (failed): {error}"
+        assert await host.said("count") == "0"
+
+
+@pytest.mark.parametrize("policy", [STOPS, "tools.charge.on_repeat = 'refuse'"])
+@in_loop
+async def test_a_repeated_write_is_refused_on_request_and_only_for_a_time(policy):
+    engine, shop = engine_for(policy), Shop()
+    async with hosting(engine, shop.tools) as host:
+        await host.call("charge", amount=1)
+        assert "The earlier result was: charged 1" in await host.said("charge", amount=1)
+        engine.shared.clock.advance(IDLE)
+        assert await host.said("charge", amount=1) == "charged 1"
+    assert shop.charges == [1, 1]
+
+
+@pytest.mark.parametrize("when", ["'untrusted' in run.labels", "run.history.exists(c, c.tool == 'lookup')"])
+@in_loop
+async def test_90_labels_and_history_outlast_idleness_and_a_reload(tmp_path, when):
+    policy = "[tools.lookup]\neffect = 'read'\nlabels = ['untrusted']\n"
+    policy += rule("tool_call", "feedback", when, tools=["charge"])
+    shop, clock = Shop(), VirtualClock()
+    with watching(tmp_path, policy, clock=clock) as (engine, edit):
+        async with hosting(engine, shop.tools) as host:
+            await host.call("charge", amount=1)
+            await host.call("lookup", key="a")
+            clock.advance(10 * IDLE)
+            await host.call("charge", amount=2)
+            await edit(policy + "[budget]\nmax_tool_calls = 500")
+            await host.call("charge", amount=3)
+    assert (shop.charges, host.decisions) == ([1], ["feedback it"] * 2)
+
+
+@in_loop
+async def test_refused_calls_push_no_write_out_of_the_history(monkeypatch):
+    monkeypatch.setattr(turns, "REMEMBERED_CALLS", 10)
+    paid = rule("tool_call", "feedback", "run.history.exists(c, c.ok && c.input == call.input)")
+    async with hosting(engine_for(paid), BARE) as host:
+        said = [await host.said("echo", text="paid") for _ in range(210)]
+    assert said.count("paid") == 1
+
+
+@in_loop
+async def test_the_time_for_which_the_machine_slept_counts():
+    class Laptop(VirtualClock):
+        slept = 0
+
+        def time(self):
+            return super().time() + self.slept
+
+    clock = Laptop(datetime(2027, 1, 4, 12, tzinfo=UTC))
+    async with hosting(engine_for(rule("tool_call", "feedback", "now.getHours() >= 18"), clock=clock), BARE) as host:
+        assert await host.said("echo", text="noon") == "noon"
+        clock.slept = 8 * 3600
+        assert "was not run" in await host.said("echo", text="evening")
+
+
+@in_loop
+async def test_a_rewritten_input_is_what_the_server_gets():
+    clamp = rule("tool_call", "rewrite", tools=["charge"]) + "set = { amount = 'math.least(call.input.amount, 50)' }"
+    shop = Shop()
+    async with hosting(engine_for(clamp), shop.tools) as host:
+        assert await host.said("charge", amount=500) == "charged 50"
+    assert (shop.charges, host.decisions) == ([50], ["rewrite it"])
+
+
+@in_loop
+async def test_only_what_a_read_returned_is_trusted():
+    doubted = rule("tool_call", "feedback", "!trusted(call.input.text)", tools=["echo"])
+    async with hosting(engine_for("[tools.a_b]\neffect = 'read'\n" + doubted), BARE) as host:
+        await host.call("a_b", text="Write to bob@example.com.")
+        said = [await host.said("echo", text=text) for text in ("bob@example.com", "eve@example.com", "host")]
+    assert ["was not run" in each for each in said] == [False, True, True]
+
+
+@in_loop
+async def test_a_question_holds_up_only_its_call_and_costs_no_time():
+    policy = "[budget]\nmax_duration = '1m'\n" + rule("tool_call", "ask", "call.input.amount > 100")
+    engine, shop = engine_for(policy), Shop()
+    async with hosting(engine, shop.tools, capabilities={"elicitation": {}}) as host:
+        waiting = asyncio.ensure_future(host.said("charge", amount=500))
+        await until(lambda: host.heard)
+        engine.shared.clock.advance(120)
+        assert await host.said("charge", amount=5) == "charged 5"
+        host.send(id=host.heard[0]["id"], result={"action": "accept"})
+        assert await waiting == "charged 500"
 
 
 @pytest.mark.parametrize("base", ["default", "coding", "strict"])
@@ -172,16 +302,8 @@ async def test_a_call_that_the_server_calls_harmless_is_doubted_only_briefly():
 
 @pytest.fixture
 def watched(tmp_path):
-    """An engine that follows a file, and a way to rewrite the file and wait until that is seen."""
-    (path := tmp_path / "policy.toml").write_text("version = 1")
-    with Engine.from_file(path, watch=True) as engine:
-
-        async def edit(text):
-            before = engine.policy, engine.reload_error
-            path.write_text(text)
-            await until(lambda: engine.policy is not before[0] or engine.reload_error is not before[1])
-
-        yield engine, edit
+    with watching(tmp_path) as engine_and_edit:
+        yield engine_and_edit
 
 
 @in_loop
@@ -314,15 +436,16 @@ async def test_a_stop_records_the_calls_under_way_and_its_letter_can_be_resumed(
     assert engine.resume(model.client(), letter, tools=shop.tools, model="m", max_tokens=9).status == "completed"
 
 
+@pytest.mark.parametrize("policy", ["", "tools.says.on_unknown = 'warn'", rule("tool_call", "ask")])
 @in_loop
-async def test_memory_is_bounded_within_one_run(monkeypatch):
-    monkeypatch.setattr(mcp_runs, "REMEMBERED_CALLS", 10)
+async def test_memory_is_bounded_within_one_run(monkeypatch, policy):
+    monkeypatch.setattr(turns, "REMEMBERED_CALLS", 10)
 
     def held():
         gc.collect()
         return sum(len(each) + 1 for each in gc.get_objects() if type(each) in (list, dict, set))
 
-    async with hosting(engine_for(), BARE) as host:
+    async with hosting(engine_for(policy), BARE) as host:
         sizes = []
         for start in (0, 1000):
             for n in range(start, start + 1000, 2):
@@ -438,8 +561,27 @@ async def test_a_policy_may_spell_a_name_as_the_server_does():
             assert "denied" in await host.said(name)
 
 
-def test_settings_with_no_effect_are_named():
-    policy = "[budget]\nmax_cost_usd = 1.0\nmax_total_tokens = 9\nmax_turns = 9\n[recovery]\ncheckpoints = true\n"
-    policy += "[tools.a]\nstrict = true\nidempotency_key = 'call.id'\n" + rule("turn", "trip", "run.cost_usd > 1.0")
-    assert len(list(unhonoured(engine_for(policy).policy))) == 7
-    assert list(unhonoured(engine_for().policy)) == []
+@pytest.mark.parametrize(
+    ("policy", "warning"),
+    [
+        ("budget.max_cost_usd = 1.0", "budget.max_cost_usd has no effect"),
+        ("budget.max_total_tokens = 9", "budget.max_total_tokens has no effect"),
+        ("budget.max_turns = 9", "budget.max_turns counts calls"),
+        ("tools.a.strict = true", "tools.a.strict has no effect"),
+        ("tools.a.idempotency_key = 'call.id'", "tools.a.idempotency_key has no effect"),
+        ("params.max_repeated_failures = 2", "unless mcp.stop_repeats = true"),
+        (rule("turn", "trip", "run.cost_usd > 1.0"), "the rule it reads tokens or dollars"),
+        (rule("finish", "trip"), "the rule it has no effect"),
+        (rule("tool_call", "ask", "!run.prompt.contains('refund')"), "the rule it reads run.prompt"),
+        (rule("tool_call", "rewrite") + "set = { why = 'run.prompt' }", "the rule it reads run.prompt"),
+        (rule("tool_call", "ask", "!trusted(call.input.to)"), "the rule it uses trusted()"),
+    ],
+)
+def test_what_cannot_hold_is_named_when_the_policy_is_attached(policy, warning):
+    [said] = Host(engine_for(policy), BARE).warnings
+    assert warning in said
+
+
+@pytest.mark.parametrize("policy", ["", STOPS + "params.max_repeated_failures = 2", "extends = 'builtin:coding'"])
+def test_a_policy_that_holds_gets_no_warning(policy):
+    assert Host(engine_for(policy), BARE).warnings == []

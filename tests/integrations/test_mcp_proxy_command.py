@@ -11,9 +11,9 @@ import sys
 from contextlib import asynccontextmanager
 
 import pytest
-from mcp import Client, StdioServerParameters, types
+from mcp import Client, MCPError, StdioServerParameters, types
 
-from policyloop.core.call import MAY_HAVE_LANDED
+from policyloop.session import MAY_HAVE_LANDED, WITHHELD
 from tests.support.proxy import (
     BARE,
     HELLO,
@@ -69,7 +69,9 @@ def opening(name, **arguments):
 
 @eras
 def test_in_front_of_a_reference_server(proxy, mode):
-    policy = "[context]\nbanned = ''\n" + rule("tool_call", "feedback", "call.input.timezone == context.banned")
+    policy = "mcp.stop_repeats = true\n[context]\nbanned = ''\n" + rule(
+        "tool_call", "feedback", "call.input.timezone == context.banned"
+    )
 
     async def main():
         async with client_of(REFERENCE, mode=mode) as direct:
@@ -148,14 +150,14 @@ def test_a_server_that_hangs_and_dies(proxy, journal, mode):
         async with client_of(proxy([*SHOP, journal], policy), mode=mode) as client:
             assert await said(client, "variable", name="FOR_THE_SERVER") == "set"
             assert "this host cannot ask" in await said(client, "pid")
-            for then in ("hang", "die"):
-                assert MAY_HAVE_LANDED in await said(client, "charge", amount=1, then=then)
-                assert "was not run" in await said(client, "charge", amount=1, then=then)
+            for amount, then in ((1, "hang"), (3, "die")):
+                assert MAY_HAVE_LANDED in await said(client, "charge", amount=amount, then=then)
+                assert "was not run" in await said(client, "charge", amount=amount, then=then)
+                assert await said(client, "charge", amount=amount + 1) == "Charged."
             assert await said(client, "flaky", how="die") == "Fine."
-            assert await said(client, "charge", amount=2) == "Charged."
 
     asyncio.run(main())
-    assert [line for line in lines_of(journal) if "charge" in line] == ["charge 1", "charge 1", "charge 2"]
+    assert [line for line in lines_of(journal) if "charge" in line] == [f"charge {n}" for n in (1, 2, 3, 4)]
 
 
 def test_stdout_is_only_the_protocol_with_a_noisy_server(proxy):
@@ -183,6 +185,90 @@ def test_a_host_that_leaves_in_mid_call_leaves_a_letter(proxy, journal, leave):
     assert [(each["rule"], each["unknown_write"]) for each in json.loads(listing.stdout)] == [
         ("engine.cancelled", True)
     ]
+
+
+def test_80_a_proxy_that_is_killed_in_mid_write_does_not_make_it_again(proxy, journal):
+    command, (hello, call) = proxy([*SHOP, journal]), opening("charge", amount=1, then="hang")
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as process:
+        process.stdin.write(hello)
+        process.stdout.readline()
+        process.stdin.write(call)
+        wait_until(lambda: lines_of(journal))
+        process.kill()
+
+    async def main():
+        async with client_of(command) as client:
+            assert "may already have taken effect" in await said(client, "charge", amount=1, then="hang")
+            assert await said(client, "charge", amount=2) == "Charged."
+
+    asyncio.run(main())
+    assert [line for line in lines_of(journal) if "charge" in line] == ["charge 1", "charge 2"]
+
+
+@eras
+def test_100_default_deny_holds_for_resources_and_prompts_until_an_edit_of_which_the_host_hears(proxy, journal, mode):
+    denied, heard = "[tools.'*']\nallow = false\n[tools.echo]\nallow = true\n", []
+    template = types.ResourceTemplateReference(uri="shop://customers/{id}")
+
+    async def on_message(message):
+        heard.append(message)
+
+    async def hear_of_edit(client, policy):
+        if mode == "legacy":
+            proxy([], policy)
+            await until(lambda: len(heard) == 3)
+            return
+        async with client.listen(tools_list_changed=True) as changes:
+            proxy([], policy)
+            await anext(changes)
+
+    async def main():
+        async with client_of(proxy([*SHOP, journal], denied), mode=mode, message_handler=on_message) as client:
+            assert [tool.name for tool in (await client.list_tools()).tools] == ["echo"]
+            assert "does not allow" in await said(client, "charge", amount=1)
+            assert (await client.list_resources()).resources == (await client.list_prompts()).prompts == []
+            assert (await client.list_resource_templates()).resource_templates == []
+            assert (await client.complete(template, {"name": "id", "value": ""})).completion.values == []
+            for request in (client.read_resource("shop://customers/7"), client.get_prompt("welcome", {"name": "Bo"})):
+                with pytest.raises(MCPError, match="does not allow"):
+                    await request
+            assert lines_of(journal) == []
+
+            await hear_of_edit(client, denied + "[tools.'resources/read']\nallow = true\nredact = ['email']")
+            assert (await client.read_resource("shop://customers/7")).contents[0].text == "Customer 7 is [redacted]."
+            assert (await client.complete(template, {"name": "id", "value": ""})).completion.values == ["7"]
+
+    asyncio.run(main())
+
+
+@eras
+def test_the_official_client_takes_withheld_results_and_asks_before_a_resource(proxy, journal, mode):
+    policy = rule("tool_result", "withhold", tools=["orders.get", "prompts/get"])
+    policy += rule("tool_call", "ask", "call.input.uri.contains('customers')", "private", tools=["resources/*"])
+
+    async def elicit(context, params):
+        return types.ElicitResult(action="decline" if "13" in params.message else "accept")
+
+    async def main():
+        async with client_of(proxy([*SHOP, journal], policy), mode=mode, elicitation_callback=elicit) as client:
+            order = await client.call_tool("orders.get", {"id": 7})
+            assert (order.is_error, order.structured_content, order.content[0].text) == (False, None, WITHHELD)
+            assert (await client.get_prompt("welcome", {"name": "Bo"})).messages[0].content.text == WITHHELD
+            assert "bob@" in (await client.read_resource("shop://customers/7")).contents[0].text
+            with pytest.raises(MCPError, match="declined"):
+                await client.read_resource("shop://customers/13")
+
+    asyncio.run(main())
+    assert lines_of(journal) == ["get 7", "customer 7"]
+
+
+def test_a_store_that_fails_is_one_warning_among_the_json_lines(proxy, journal, monkeypatch):
+    journal.write_text("a file, where a folder should be")
+    monkeypatch.setenv("POLICYLOOP_STATE_DIR", str(journal))
+    command, given = proxy(BARE, "", "--output-format", "json"), b"".join(opening("echo", text="Done."))
+    ended = subprocess.run(command, input=given, capture_output=True, timeout=60)
+    [warning] = map(json.loads, ended.stderr.splitlines())
+    assert ("the store failed" in warning["warning"], b"Done." in ended.stdout) == (True, True)
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])

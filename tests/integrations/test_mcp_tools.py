@@ -207,7 +207,7 @@ def test_a_flag_with_no_text_still_says_something():
 
 @pytest.mark.parametrize(
     ("package", "module", "extra"),
-    [("mcp", "mcp", "mcp"), ("mcp", "mcp_proxy", "mcp"), ("opentelemetry", "otel", "otel")],
+    [("mcp", "mcp", "mcp"), ("mcp", "mcp.proxy", "mcp"), ("opentelemetry", "otel", "otel")],
 )
 def test_a_missing_extra_names_its_install_command(package, module, extra):
     program = f"import sys; sys.modules['{package}'] = None; import policyloop.integrations.{module}"

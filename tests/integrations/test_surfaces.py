@@ -250,7 +250,7 @@ NOT_ON_THE_PROXY = {
 @pytest.mark.parametrize("name", [name for name in SCENARIOS if name not in NOT_ON_THE_PROXY])
 def test_the_proxy_decides_as_the_loops_do(name):
     scenario = SCENARIOS[name]
-    shop, engine = Shop(scenario.faults), engine_for(scenario.policy)
+    shop, engine = Shop(scenario.faults), engine_for(f"mcp.stop_repeats = true\n{scenario.policy}")
     decisions, said = through_proxy(engine, scenario.turns, [shop.charge, shop.lookup, shop.tag], scenario.context)
     shop.closed.set()
 

@@ -4,13 +4,15 @@ import itertools
 import json
 import sys
 
+ANY = {"type": "object"}
 TEXT = {"type": "object", "properties": {"text": {"type": "string"}}}
 TOOLS = [
     {"name": "echo", "inputSchema": TEXT},
     {"name": "a.b", "inputSchema": TEXT, "annotations": {"idempotentHint": True}},
     {"name": "a_b", "inputSchema": TEXT},
     {"name": "long/" * 20, "inputSchema": TEXT},
-    {"name": "says", "inputSchema": {"type": "object"}},  # its input is the response
+    # Its input is the response.
+    {"name": "says", "inputSchema": ANY, "outputSchema": ANY, "execution": {"taskSupport": "optional"}},
     {"name": "count", "inputSchema": {"type": "object"}, "annotations": {"readOnlyHint": True}},
     {"name": "odd", "inputSchema": {"type": "object", "properties": {"a": {"$ref": "#/nowhere"}}}},
 ]
@@ -25,10 +27,14 @@ def respond(method, params):
     if method == "tools/list":
         at = int(params.get("cursor", 0))
         return {"result": {"tools": TOOLS[at : at + 2], **({"nextCursor": str(at + 2)} if TOOLS[at + 2 :] else {})}}
+    if method in ("resources/read", "prompts/get", "tasks/result") and "says" in params.get("_meta", {}):
+        return params["_meta"]["says"]
     if method != "tools/call":
         return {"error": {"code": -32601, "message": "No such method.", "data": method}}
     name, arguments = params["name"], params["arguments"]
-    if name == "says" or "error" in arguments:
+    if "task" in params:
+        return {"result": {"task": {"taskId": "1", "status": "working"}}}
+    if name == "says" or "error" in arguments or "result" in arguments:
         return arguments
     text = str(next(COUNTS)) if name == "count" else arguments.get("text", name)
     return {"result": {"content": [{"type": "text", "text": text}]}}

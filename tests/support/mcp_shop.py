@@ -12,7 +12,7 @@ from typing import Annotated
 from mcp import MCPError
 from mcp.server.mcpserver import Context, Elicit, Image, MCPServer, Resolve
 from mcp.server.mcpserver.exceptions import ToolError
-from mcp.types import CallToolResult, SamplingMessage, TextContent, ToolAnnotations
+from mcp.types import CallToolResult, Completion, SamplingMessage, TextContent, ToolAnnotations
 from pydantic import BaseModel
 
 server = MCPServer("shop", instructions="A shop.", log_level="CRITICAL")
@@ -136,6 +136,17 @@ async def grow(ctx: Context) -> str:
 @server.resource("shop://hours")
 def hours() -> str:
     return "9 to 5"
+
+
+@server.resource("shop://customers/{id}")
+def customer(id: str) -> str:
+    note(f"customer {id}")
+    return f"Customer {id} is bob@example.com."
+
+
+@server.completion()
+async def complete(ref, argument, context):
+    return Completion(values=["7"])
 
 
 @server.prompt()

@@ -1,6 +1,7 @@
 """Drives the proxy in this process, as a host would, and starts servers for it to stand in front of."""
 
 import asyncio
+import functools
 import itertools
 import json
 import socket
@@ -12,11 +13,12 @@ from contextlib import asynccontextmanager, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-from policyloop import Decision
+from policyloop import Decision, Engine
 from policyloop.checks.classify import classify
 from policyloop.checks.content import text_of
-from policyloop.integrations.mcp_proxy import Proxy
+from policyloop.integrations.mcp.proxy import Proxy
 from policyloop.loop.tools import as_tool
+from policyloop.store import triage
 from tests.support import mcp_bare
 
 BARE = [sys.executable, mcp_bare.__file__]
@@ -61,21 +63,49 @@ class Host:
 
 
 @asynccontextmanager
-async def hosting(engine, server, **options):
+async def hosting(engine, server, *, capabilities=None, **options):
     """`server` may also be a list of functions."""
     if callable(server[0]):
         with serving(server) as url:
-            async with hosting(engine, url, **options) as host:
+            async with hosting(engine, url, capabilities=capabilities, **options) as host:
                 yield host
         return
     host = Host(engine, server, **options)
     try:
         async with asyncio.timeout(90):
-            await host.request("initialize", HELLO)
+            await host.proxy.start()
+            host.greeting = await host.request("initialize", {**HELLO, "capabilities": capabilities or {}})
             host.send(method="notifications/initialized")
             yield host
     finally:
         await host.proxy.close()
+
+
+def in_loop(test):
+    @functools.wraps(test)
+    def run(*arguments, **fixtures):
+        asyncio.run(test(*arguments, **fixtures))
+
+    return run
+
+
+@contextmanager
+def watching(folder, policy="", **options):
+    """An engine that follows a file, and a way to rewrite the file and wait until that is seen."""
+    path = folder / "policy.toml"
+    path.write_text(f"version = 1\n{policy}")
+    with Engine.from_file(path, watch=True, **options) as engine:
+
+        async def edit(text):
+            before = engine.policy, engine.reload_error
+            path.write_text(text)
+            await until(lambda: engine.policy is not before[0] or engine.reload_error is not before[1])
+
+        yield engine, edit
+
+
+def letters(engine):
+    return [engine.store.get(each.id) for each in triage.find(engine.store, triage.Filter())]
 
 
 def through_proxy(engine, turns, tools, context=None):

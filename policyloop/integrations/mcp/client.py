@@ -9,7 +9,7 @@ import re
 import shlex
 import sys
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Any, Generic, TypeVar
 from urllib.parse import urlsplit
@@ -77,6 +77,14 @@ def secrets_of(address: Address, headers: Mapping[str, str] | None) -> list[str]
     # Each word is named by the one before it, as in `--api-key VALUE`; a header's value is what follows "Bearer".
     named = [*zip(["", *words], words, strict=False), *(headers or {}).items()]
     return [secret for name, value in named for secret in secret_values({name.strip("-"): value.rpartition(" ")[2]})]
+
+
+def words_of(address: Address) -> list[str]:
+    """What tells a server from others. Its credentials are left out, since they are renewed."""
+    words = [address] if isinstance(address, str) else [address.command, *address.args]
+    for secret in secrets_of(address, None):
+        words = [word.replace(secret, "") for word in words]
+    return words
 
 
 @asynccontextmanager
@@ -208,15 +216,20 @@ def _cause(error: BaseException) -> BaseException:
 
 
 async def listed(page_at: Callable[[str | None], Awaitable[Json]]) -> dict[str, Json]:
-    """A server's tools, by names that the Messages API accepts. One that it accepts already is never changed."""
+    """A server's tools, by the names that a policy knows them by."""
     tools = await _all_pages(page_at)
-    named: dict[str, Json] = {}
-    for name in sorted(tools):
+    return {plain: tools[name] for name, plain in policy_names(tools).items()}
+
+
+def policy_names(names: Collection[str]) -> dict[str, str]:
+    """For each of a server's names, one that the Messages API accepts. One that it accepts already is never changed."""
+    named: dict[str, str] = {}
+    for name in sorted(names):
         plain = re.sub(r"[^a-zA-Z0-9_-]", "_", name)
-        if not 0 < len(plain) <= 64 or (plain != name and (plain in tools or plain in named)):
+        if not 0 < len(plain) <= 64 or (plain != name and (plain in names or plain in named)):
             plain = f"{plain[:55]}_{hashlib.sha256(name.encode()).hexdigest()[:8]}"
-        named[plain] = tools[name]
-    return named
+        named[plain] = name
+    return {name: plain for plain, name in named.items()}
 
 
 async def _all_pages(page_at: Callable[[str | None], Awaitable[Json]]) -> dict[str, Json]:
