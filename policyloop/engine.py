@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import wait
+from functools import partial
 from typing import Any, Self
 
 from policyloop.chat import Chat
@@ -38,12 +39,14 @@ class Engine:
         *,
         store: str | os.PathLike[str] | None = None,
         baseline: str | os.PathLike[str] | None = None,
+        shadow: Policy | str | os.PathLike[str] | None = None,
         clock: Clock | None = None,
         telemetry: Telemetry | None = None,
     ) -> None:
         """`store` is a file, or a `sqlite:` or `postgresql:` URL. That, or else `POLICYLOOP_STORE`, is checked now.
 
         `baseline`, and the file that `POLICYLOOP_BASELINE` names, are put under the policy and locked.
+        `shadow` is a second policy, or its file. It changes nothing: where it differs, that is a shadow decision.
         """
         if not isinstance(policy, Policy | None):
             raise TypeError("Engine takes a loaded Policy: use Engine.from_file(path) or Engine.from_toml(text)")
@@ -51,6 +54,11 @@ class Engine:
         self.shared = Shared(self.store, clock or SystemClock(), telemetry=telemetry)
         self._policy = over_baseline(policy, baseline) if policy else load("builtin:default", baseline=baseline)
         self._watcher: Watcher | None = None
+        self._shadow_watcher: Watcher | None = None
+        if isinstance(shadow, Policy):
+            self.shared.shadow = over_baseline(shadow, baseline)
+        elif shadow is not None:
+            self.shared.shadow = load(shadow, baseline=baseline)
         if self.store.explicit:
             self.store.check()
         self._accept(self._policy)
@@ -58,9 +66,12 @@ class Engine:
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], *, watch: bool = False, **options: Any) -> Self:
         """`path` may also be `builtin:NAME`. With `watch`, an edit takes effect for new runs within two seconds."""
-        engine = cls(load(path, baseline=options.get("baseline")), **options)
+        baseline, shadow = options.get("baseline"), options.get("shadow")
+        engine = cls(load(path, baseline=baseline), **options)
         if watch:
-            engine._watcher = Watcher(path, engine._accept, baseline=options.get("baseline"))
+            engine._watcher = Watcher(path, engine._accept, baseline=baseline)
+        if watch and not isinstance(shadow, Policy | None):
+            engine._shadow_watcher = Watcher(shadow, partial(setattr, engine.shared, "shadow"), baseline=baseline)
         return engine
 
     @classmethod
@@ -213,8 +224,8 @@ class Engine:
         """Wait briefly for cancelled runs to be stored, stop watching, and give undelivered letters a last try."""
         cancelled = [runner for runner in self.shared.running.copy() if runner.is_cancelled]
         wait([WORKERS.submit(runner.store_cancelled) for runner in cancelled], SHUTDOWN_SECONDS)
-        if self._watcher:
-            self._watcher.close()
+        for watcher in filter(None, (self._watcher, self._shadow_watcher)):
+            watcher.close()
         self.store.close()
 
     def __enter__(self) -> Self:

@@ -16,6 +16,7 @@ Action = Literal[
     "complete",
     "truncate",
     "skip",
+    "continue",  # only a shadow policy says so
 ]
 Status = Literal["completed", "summarized", "truncated", "tripped", "paused"]
 

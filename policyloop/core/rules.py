@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Iterable
+from copy import copy
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any, NamedTuple
@@ -146,10 +147,21 @@ class Evaluation:
     def shadow(self, rules: Iterable[Rule], on: str, bindings: Bindings, call: Call | None = None) -> None:
         """Record each shadow rule of this event that matches. Nothing else comes of it."""
         for rule in rules:
-            match = self.match(rule, bindings) if rule.on == on else None
+            match = self._match_in_shadow(rule, bindings) if rule.on == on else None
             if match:
                 action = "skip" if match.failure else rule.action
                 self.add(Shadowed(self._decision(action, rule.id, match.reason, call, bindings.get("error"), {})))
+
+    def _match_in_shadow(self, rule: Rule, bindings: Bindings) -> Match | None:
+        """A run does not count dollars for a shadow rule's sake, so they are counted here."""
+        if rule.reads("run", "cost_usd") and not self.run.counts_dollars:
+            facts = copy(bindings["run"])
+            try:
+                facts.cost_usd += sum(map(self.setup.price, self.run.ledger[self.run.priced :]))
+            except LookupError as error:
+                return Match(rule, self.failure(error))
+            bindings = {**bindings, "run": facts}
+        return self.match(rule, bindings)
 
     def _overrules(self, action: Action) -> bool:
         return self.ending is None or (action == "trip" and self.ending.action != "trip")

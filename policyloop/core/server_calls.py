@@ -85,9 +85,10 @@ def _remember(ev: Evaluation, use: Json, result: Json) -> None:
     if part:  # the name of an MCP connector's tool is not known until it is called
         ev.decide("trip", "engine.server_tool", f"In the policy, {why_not(part.what, name)}", call)
     rules = [rule for rule in policy.result_rules if rule.action in ("label", *STOPS)]
-    if rules or ev.policy.reads_results:
+    if rules or policy.shadow_rules or ev.policy.reads_results:
         call.content = json.dumps(_readable(body), ensure_ascii=False)[:_MAX_RESULT_CHARS]
     bindings = ev.about_call(call, result=results.facts_of(call.content))
+    ev.shadow(policy.shadow_rules, "tool_result", bindings, call)
     for rule in rules:
         match = ev.match(rule, bindings)
         if match:

@@ -105,7 +105,7 @@ class ParentLink:
     def _tell_child(self, calls: list[Past], *, are_earlier: bool) -> None:
         child = self._child
         news = [replace(past, is_inherited=True) for past in self._news(calls, child)]
-        words = list(said_by_people(self._parent.state)) if are_earlier and child.policy.reads_results else []
+        words = list(said_by_people(self._parent.state)) if are_earlier and child.reads_results else []
         if news or words:
             child.append(events.Learnt(child.now(), news, are_earlier, words))
 
@@ -118,4 +118,4 @@ class ParentLink:
         """A sub-agent is there to keep its results apart, so they pass only to a policy that reads them."""
         news = [past for past in calls if (past.run_id, past.id) not in self._known]
         self._known.update((past.run_id, past.id) for past in news)
-        return news if hearer.policy.reads_results else [replace(past, content=None) for past in news]
+        return news if hearer.reads_results else [replace(past, content=None) for past in news]

@@ -18,6 +18,7 @@ from policyloop.checks.scrub import Scrubber, secret_values
 from policyloop.core.breaker import Breakers
 from policyloop.core.decision import Decision
 from policyloop.core.setup import Setup
+from policyloop.core.shadow import Shadow
 from policyloop.core.state import State
 from policyloop.core.usage import Charge
 from policyloop.loop.attempts import Executor
@@ -50,6 +51,7 @@ class Shared:
     breakers: Breakers = field(default_factory=Breakers)
     slots: dict[tuple[int, str], Slots] = field(default_factory=dict)
     telemetry: "Callable[[Runner], Tracer] | None" = None
+    shadow: Policy | None = None
     running: "weakref.WeakSet[Runner]" = field(default_factory=weakref.WeakSet)
 
 
@@ -100,6 +102,9 @@ class Runner:
         scrubber, redactor = _filters(policy, tuple(os.environ.items()), host.secrets)
         setup = Setup(policy, self.toolbox.signatures, scrubber.text, self._prices, redactor.content)
         self.session = Session(setup, state, runtime.clock, shared.breakers, parent)
+        if shared.shadow:
+            prices = Prices(shared.shadow.prices, host.provider, model, region)
+            self.session.shadow = _shadow(shared.shadow, prices, host.context)
         self.reporter = Reporter(self.session, host.on_event, runtime, scrubber)
         self.journal = Journal(shared.store, self.session, self.reporter.warn, is_leased=is_leased)
         self.executor = Executor(self.session, runtime, self.reporter, self.journal, shared.slots, host.deps)
@@ -263,6 +268,11 @@ def _filters(
 ) -> tuple[Scrubber, Redactor]:
     secrets = [*secret_values(dict(environment)), *more]
     return Scrubber(secrets, policy.redact), Redactor(secrets, policy.redact, policy.redact_named)
+
+
+def _shadow(policy: Policy, prices: Prices, context: Mapping[str, Any] | None) -> Shadow:
+    scrubber, redactor = _filters(policy, tuple(os.environ.items()))
+    return Shadow(Setup(policy, None, scrubber.text, prices, redactor.content), _plain_context(context))
 
 
 def _plain_context(context: Mapping[str, Any] | None) -> Any:

@@ -34,6 +34,7 @@ from policyloop.core.decision import Decision, PendingCall, Stop
 from policyloop.core.events import Event, Scope, Told
 from policyloop.core.serialiser import Entry
 from policyloop.core.setup import Setup
+from policyloop.core.shadow import Shadow
 from policyloop.core.state import State
 from policyloop.core.trace import journalled
 from policyloop.core.usage import charges
@@ -65,6 +66,7 @@ class Session:
         self.state = state
         self.observer: Observer | None = None
         self.unsaved: list[Entry] | None = None  # the entries since the last save. None while nobody keeps a journal
+        self.shadow: Shadow | None = None
         self.is_abandoned = False
         self.has_sub_agents = False
         self.link = ParentLink(self, parent) if parent else None
@@ -78,6 +80,10 @@ class Session:
     @property
     def policy(self) -> Policy:
         return self.setup.policy
+
+    @property
+    def reads_results(self) -> bool:
+        return self.policy.reads_results or bool(self.shadow and self.shadow.setup.policy.reads_results)
 
     @property
     def is_over(self) -> bool:
@@ -112,6 +118,8 @@ class Session:
     def append(self, event: Event) -> list[Change]:
         """As `record`, for one who holds the lock, and with nobody told."""
         changes = decide(self.setup, self.state, event)
+        if self.shadow:
+            changes += self.shadow.hear(self.setup, self.state, event, changes)
         apply(self.state, event, changes)
         if self.unsaved is not None:
             self.unsaved.append((journalled(event), changes))

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from collections import Counter
 from pathlib import Path
 from typing import get_args
 
@@ -13,7 +14,18 @@ from policyloop.policy.findings import PolicyError, in_order
 from policyloop.policy.layers import Layers, baselines
 from policyloop.policy.lock import Lock
 from policyloop.policy.loosening import loosenings, under_locks
-from policyloop.policy.model import Budget, ErrorWording, Mcp, ModelPolicy, Policy, Recovery, Writes, nest, snake_case
+from policyloop.policy.model import (
+    Budget,
+    ErrorWording,
+    Mcp,
+    ModelPolicy,
+    Policy,
+    Recovery,
+    Rule,
+    Writes,
+    nest,
+    snake_case,
+)
 from policyloop.policy.rules import compile_rules
 from policyloop.policy.tools import compile_patterns, compile_retry
 from policyloop.policy.variables import Effect
@@ -116,7 +128,7 @@ def _compiled(draft: Draft) -> Policy:
         hints=hints,
         retry=retry,
         rules=rules,
-        uses_cost="max_cost_usd" in budget or bool(draft.expressions.fields_read("run") & {"cost_usd", None}),
+        uses_cost="max_cost_usd" in budget or _reads_cost(draft, rules),
         reads_history=bool(draft.expressions.fields_read("run") & {"history", None}),
         reads_results=draft.expressions.reads_of_history("result") or cel.TRUSTED in draft.expressions.given(),
         reads_ages=draft.expressions.reads_of_history("age"),
@@ -128,6 +140,13 @@ def _compiled(draft: Draft) -> Policy:
         effects={name: draft.classes(layers.merged("effects", name)["retry"]) for name in get_args(Effect)},
         patterns=patterns,
     )
+
+
+def _reads_cost(draft: Draft, rules: tuple[Rule, ...]) -> bool:
+    """Shadow rules do not count: a run that counts dollars cannot start on a model with no price."""
+    uses = Counter(expression.program for expression in draft.expressions.compiled)
+    uses -= Counter(program for rule in rules if rule.mode == "shadow" for program in rule.programs)
+    return any(each.path[:2] in (("run",), ("run", "cost_usd")) for program in uses for each in program.references)
 
 
 def _writes(layers: Layers) -> Writes:

@@ -144,8 +144,7 @@ class Lock:
 
     def _programs(self) -> Iterator[tuple[Program, Place]]:
         for rule in self.rules:
-            parts = [rule.when, *(program for _, program in rule.sets), *(rule.hint.parts if rule.hint else ())]
-            yield from ((part, rule.place) for part in parts if isinstance(part, Program))
+            yield from ((program, rule.place) for program in rule.programs)
         for _, _, setting in self._tool_settings():
             if isinstance(setting.value, Program):
                 yield setting.value, setting.place

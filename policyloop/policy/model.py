@@ -69,6 +69,12 @@ class Rule:
     labels: tuple[str, ...] = ()  # for `label`
     sets: tuple[tuple[str, Program], ...] = ()  # for `rewrite`: each field's dotted path, and its new value
 
+    @property
+    def programs(self) -> list[Program]:
+        """Its condition, the values that it sets, and its hint's placeholders."""
+        parts = [self.when, *(program for _, program in self.sets), *(self.hint.parts if self.hint else ())]
+        return [part for part in parts if part is not None and not isinstance(part, str)]
+
     def reads(self, *path: str) -> bool:
         """Whether the condition reads a variable or a field, or something that holds it."""
         references = self.when.references if self.when else ()
