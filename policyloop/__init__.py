@@ -16,12 +16,15 @@ if TYPE_CHECKING:
     from policyloop.loop.tools import Tool
     from policyloop.policy import PolicyError
     from policyloop.store import AlreadyResumed, ChatBusy, StoreError
+    from policyloop.store.answers import Approve, Deny
 
 __all__ = [
     "AlreadyResumed",
+    "Approve",
     "CallContext",
     "ChatBusy",
     "Decision",
+    "Deny",
     "Engine",
     "Outcome",
     "PolicyError",
@@ -36,6 +39,8 @@ __all__ = [
 # Imported on first use, so that a command such as lint pays for none of them.
 _HOMES = {
     "AlreadyResumed": "dlq",
+    "Approve": "store.answers",
+    "Deny": "store.answers",
     "CallContext": "loop.functions",
     "ChatBusy": "store",
     "Decision": "core.decision",

@@ -11,6 +11,7 @@ from policyloop.core.state import State
 from policyloop.loop import start
 from policyloop.loop.events import Event, Finished, Listener
 from policyloop.loop.outcome import Outcome, outcome_of
+from policyloop.loop.output import Output, output_for
 from policyloop.loop.plain import user_messages
 from policyloop.loop.prices import Prices, provider_of
 from policyloop.loop.run import run
@@ -19,6 +20,7 @@ from policyloop.loop.runtime import AsyncRuntime, Runtime, SyncRuntime, drive
 from policyloop.loop.start import Grant, Resumption
 from policyloop.policy import Policy
 from policyloop.store import Letter, NoSuchLetter, chats
+from policyloop.store.answers import Approval
 from policyloop.store.view import end_as_dead, letter_of
 
 
@@ -115,7 +117,7 @@ class Chat:
         messages = user_messages(message)
         loaded = await runtime.blocking(self._load)
         if key and loaded.state and key in loaded.state.keys:
-            outcome = await runtime.blocking(lambda: self._outcome_for(key, loaded))
+            outcome = await runtime.blocking(lambda: self._outcome_for(key, loaded, request.get("output")))
             heard = on_event(Finished(outcome)) if on_event else None
             if hasattr(heard, "__await__"):
                 await runtime.resolve(heard)
@@ -132,7 +134,7 @@ class Chat:
         client: Any,
         tools: Iterable[Any],
         *,
-        approvals: Mapping[str, bool] | None = None,
+        approvals: Mapping[str, Approval] | None = None,
         grant: Grant | None = None,
         context: Mapping[str, Any] | None = None,
         deps: Any = None,
@@ -156,19 +158,21 @@ class Chat:
     def _current(self) -> State | None:
         return _ended(self._load())
 
-    def _outcome_for(self, key: str, loaded: chats.Loaded) -> Outcome:
+    def _outcome_for(self, key: str, loaded: chats.Loaded, kind: Any) -> Outcome:
         assert loaded.state
         if loaded.state.run.key != key:
             database = self._shared.store.database
-            return self._outcome(next(state for state in chats.runs(database, self.id) if state.run.key == key))
+            return self._outcome(next(state for state in chats.runs(database, self.id) if state.run.key == key), kind)
         if loaded.is_busy:
             raise chats.busy(self.id)
         _ended(loaded)
-        return self._outcome(loaded.state)
+        return self._outcome(loaded.state, kind)
 
-    def _outcome(self, state: State) -> Outcome:
+    def _outcome(self, state: State, kind: Any = None) -> Outcome:
+        schema = state.run.output_schema
+        output = None if schema is None else Output(schema) if kind is None else output_for(kind)
         prices = Prices(self._policy().prices, "anthropic", str(state.request.get("model", "")))
-        return outcome_of(state, self._letter(state), prices)
+        return outcome_of(state, self._letter(state), prices, output=output)
 
     def _letter(self, state: State) -> Letter:
         if state.target or state.questions or not state.run.ending:

@@ -24,6 +24,7 @@ from policyloop.loop.workers import WORKERS
 from policyloop.policy import Policy, PolicyError, Watcher, load, loads
 from policyloop.policy.loader import over_baseline
 from policyloop.store import Store, chats, check, check_target
+from policyloop.store.answers import Approval, record_answer, record_finding
 
 Telemetry = Callable[[Runner], Tracer]
 
@@ -100,7 +101,7 @@ class Engine:
         previous: Saved | None = None,
         **request: Any,
     ) -> Outcome:
-        """Run a task to its end. Every other keyword goes to the Messages API."""
+        """Run a task to its end. `output` is a type for the answer. Every other keyword goes to the Messages API."""
         host = Host(tools, request, context, deps, on_event, provider_of(client))
         return drive(run(client, self._fresh(SyncRuntime(self.shared.clock), host, messages, previous)))
 
@@ -126,7 +127,7 @@ class Engine:
         state: Saved | str,
         *,
         tools: Iterable[Any],
-        approvals: Mapping[str, bool] | None = None,
+        approvals: Mapping[str, Approval] | None = None,
         grant: Grant | None = None,
         adopt: bool = False,
         context: Mapping[str, Any] | None = None,
@@ -149,7 +150,7 @@ class Engine:
         state: Saved | str,
         *,
         tools: Iterable[Any],
-        approvals: Mapping[str, bool] | None = None,
+        approvals: Mapping[str, Approval] | None = None,
         grant: Grant | None = None,
         adopt: bool = False,
         context: Mapping[str, Any] | None = None,
@@ -174,7 +175,7 @@ class Engine:
         on_event: Listener | None = None,
         previous: Saved | None = None,
         resume: Saved | str | None = None,
-        approvals: Mapping[str, bool] | None = None,
+        approvals: Mapping[str, Approval] | None = None,
         grant: Grant | None = None,
         adopt: bool = False,
         client: Any = None,
@@ -199,6 +200,17 @@ class Engine:
     def aguard(self, **options: Any) -> AsyncGuard:
         """As `guard`, and with its keywords, for `async with`."""
         return AsyncGuard(self.guard(**options))
+
+    def answer(self, letter_id: str, approval: Approval, *, call_id: str | None = None) -> None:
+        """Record a person's answer to a pause, for its next resume or redrive. Name the call if several wait."""
+        record_answer(self.store, letter_id, approval, [call_id] if call_id else [], self.shared.clock.time())
+
+    def settle(
+        self, letter_id: str, *, happened: bool, result: str = "", by: str = "", call_id: str | None = None
+    ) -> None:
+        """Record whether a letter's unknown write took effect. The model is told when the chat next runs."""
+        calls, now = [call_id] if call_id else [], self.shared.clock.time()
+        record_finding(self.store, letter_id, calls, now, happened=happened, result=result, by=by)
 
     def chat(self, chat_id: str) -> Chat:
         """The chat that is kept in the store under this id. Its first message creates it."""

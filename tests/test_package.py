@@ -19,9 +19,11 @@ def python(*arguments, **options):
 def test_the_public_names():
     assert policyloop.__all__ == [
         "AlreadyResumed",
+        "Approve",
         "CallContext",
         "ChatBusy",
         "Decision",
+        "Deny",
         "Engine",
         "Outcome",
         "PolicyError",
@@ -35,7 +37,7 @@ def test_the_public_names():
     assert all(getattr(policyloop, name) for name in policyloop.__all__)
     assert {name for name in vars(policyloop.Engine) if name[0] != "_"} == {
         *("from_file", "from_toml", "policy", "reload_error", "close"),
-        *("run", "arun", "resume", "aresume", "guard", "aguard", "chat", "session"),
+        *("run", "arun", "resume", "aresume", "guard", "aguard", "chat", "session", "answer", "settle"),
     }
 
 

@@ -6,10 +6,11 @@ from dataclasses import replace
 import click
 
 from policyloop.cli.common import Problem, counted, echo, echo_json, output_format
+from policyloop.cli.dlq_answers import approve, deny, settle
 from policyloop.cli.dlq_options import letters, marks, moment, private_file, table, when, with_filters, with_store
 from policyloop.cli.dlq_redrive import redrive
 from policyloop.cli.dlq_report import report
-from policyloop.store import Letter, Store, StoreError, chats, claims, triage
+from policyloop.store import Letter, Store, StoreError, answers, chats, claims, triage
 from policyloop.store.delivery import deliver
 from policyloop.store.letter import encode
 from policyloop.store.triage import Filter
@@ -20,7 +21,7 @@ _COLOURS = {"call": "cyan", "error": "red", "decision": "yellow", "deciding": "m
 _SHOWN = 1500  # characters of one entry
 
 
-@click.group("dlq", commands=[redrive, report])
+@click.group("dlq", commands=[approve, deny, settle, redrive, report])
 def command() -> None:
     """Read, deliver and resume dead letters.
 
@@ -185,6 +186,7 @@ def purge(store: Store, chosen: Filter, older_than: float, dry_run: bool, output
     if covers_chats and not dry_run:
         idle = [name for name in idle if chats.delete(store.database, name, idle_since=older_than)]
         claims.purge(store.database, older_than)
+        answers.purge(store, older_than)
     if output_format == "json":
         echo_json({"purged": purged, "kept": kept, "dry_run": dry_run, **({"chats": len(idle)} if idle else {})})
         return

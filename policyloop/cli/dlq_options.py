@@ -51,8 +51,13 @@ def letters(number: int) -> str:
 
 
 def marks(one: Listing) -> list[str]:
-    """Why a redrive leaves the letter to a person."""
-    found = {"unknown write": one.unknown_write, "nested": one.nested, "copy": one.is_copy}
+    """Why a redrive leaves the letter to a person or, if it is an answered pause, takes it."""
+    found = {
+        "answered": one.is_answered and one.state == "paused",
+        "unknown write": one.unknown_write,
+        "nested": one.nested,
+        "copy": one.is_copy,
+    }
     return [mark for mark, holds in found.items() if holds]
 
 

@@ -16,7 +16,7 @@ from policyloop.store import Letter, Store, triage
 @click.command()
 @click.argument("ids", metavar="[ID]...", nargs=-1)
 @click.option("--app", metavar="MODULE:FUNCTION", help="Your function from a letter to engine.resume's outcome.")
-@with_filters("open", choose_state=False)
+@with_filters("open", "paused", choose_state=False)
 @click.option("--dry-run", is_flag=True, help="List what would be resumed.")
 @click.option("--limit", type=click.IntRange(1), help="Resume at most this many.")
 @click.option(
@@ -46,8 +46,8 @@ def redrive(
     output_format: str,
     **pace: Any,
 ) -> None:
-    """Resume open letters, oldest first. Several of these commands can share a store."""
-    from policyloop.tooling.redrive import FAILURES, Redrive, Result, reason_to_skip
+    """Resume open letters and answered pauses, oldest first. Several of these commands can share a store."""
+    from policyloop.tooling.redrive import FAILURES, Redrive, Result, is_due, reason_to_skip
 
     if not (app or dry_run):
         raise Problem("give --app MODULE:FUNCTION, or --dry-run")
@@ -57,6 +57,8 @@ def redrive(
     included = {"unknown_writes": include_unknown_writes, "nested": include_nested, "copies": include_copies}
     results, due = [], []
     for one in reversed(triage.find(store, chosen)):
+        if not chosen.id and not is_due(one):  # a pause that still waits
+            continue
         if reason := reason_to_skip(one, **included):
             results.append(Result(one.id, "skipped", reason))
         else:

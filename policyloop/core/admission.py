@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from policyloop.checks.content import capped, of_type, text_of
 from policyloop.checks.fingerprint import digest
-from policyloop.core import budget, reading, turns, writes
+from policyloop.core import budget, people, reading, turns, writes
 from policyloop.core.apply import apply, apply_change
 from policyloop.core.call import Call
 from policyloop.core.changes import Admit, Ask, Note, Refuse, Remember, Settle, Succeed, Withdraw
@@ -43,7 +43,8 @@ def on_turn_opened(ev: Evaluation, event: TurnOpened) -> None:
     for use in of_type("tool_use", ev.state.reply.content):
         known = ev.state.calls.get(use["id"])
         if known is None or not known.is_settled:
-            reading.read(ev, use["id"], use["name"], use.get("input"), event.invalid.get(use["id"], ()))
+            written = known.written if known and known.is_edited else use.get("input")
+            reading.read(ev, use["id"], use["name"], written, event.invalid.get(use["id"], ()))
             may_ask = may_ask or ev.setup.policy_of(use["name"]).may_ask
     if may_ask and ev.run.scope == "loop" and not ev.ending:
         _ask_first(ev, event)
@@ -72,7 +73,7 @@ def _ask_first(ev: Evaluation, event: TurnOpened) -> None:
             apply_change(trial, Admit(call.id))
             apply_change(trial, Succeed(call.id, ""))
         apply_change(trial, Settle(call.id))
-    if all(_is_approved(rewritten.call) for rewritten, _ in questions):
+    if all(_is_approved(rewritten.call, verdict) for rewritten, verdict in questions):
         return
     for rewritten, verdict in questions:
         _ask(ev, rewritten, verdict)
@@ -83,7 +84,8 @@ def _ask(ev: Evaluation, rewritten: Rewritten, verdict: Verdict) -> None:
     """The person is shown the call as it would run."""
     if rewritten.read:
         ev.add(rewritten.read)
-    ev.add(Ask(rewritten.call.id, verdict.rule, verdict.reason))
+    expires_at = people.expiry(ev, rewritten.call, verdict.match.rule if verdict.match else None)
+    ev.add(Ask(rewritten.call.id, verdict.rule, verdict.reason, expires_at))
 
 
 def on_call_due(ev: Evaluation, event: CallDue) -> None:
@@ -107,7 +109,7 @@ def on_call_due(ev: Evaluation, event: CallDue) -> None:
 
     rewritten, verdict = _judged(ev, call)
     call = rewritten.call
-    if verdict and verdict.action == "ask" and not _is_approved(call):
+    if verdict and verdict.action == "ask" and not _is_approved(call, verdict):
         if ev.run.scope != "loop":
             _ask(ev, rewritten, verdict)
             if ev.run.scope == "calls":  # a framework's questions are recorded if it does pause
@@ -154,15 +156,19 @@ def _when_due(ev: Evaluation, call: Call) -> Call:
     return call
 
 
-def _is_approved(call: Call) -> bool:
-    """An approval holds for the call that the person was shown, and for no other input."""
-    return call.answer is not None and call.answer.approved and call.answer.digest == call.digest
+def _is_approved(call: Call, verdict: Verdict) -> bool:
+    """An approval holds for the input that the person was shown. An input of their own answers only the same rule."""
+    answer = call.answer
+    if answer is None or not answer.approved:
+        return False
+    return answer.rule == verdict.rule if call.is_edited else answer.digest == call.digest
 
 
 def _verdict(ev: Evaluation, call: Call, policy: ToolPolicy) -> Verdict | None:
     """The weightiest reason not to run a call. A question comes last, so nobody approves what is then refused."""
     if call.answer and not call.answer.approved:
-        return Verdict("feedback", "engine.denied", "A person declined it.", hint="call-declined")
+        rule, message, hint = people.refusal(call.answer)
+        return Verdict("feedback", rule, message, hint=hint)
     exhausted = budget.blocks_call(ev)
     if exhausted:
         return Verdict(ev.policy.budget.on_exhausted, exhausted.rule, exhausted.reason)
@@ -245,6 +251,9 @@ def _admit(ev: Evaluation, call: Call, policy: ToolPolicy, verdict: Verdict | No
     elif verdict and verdict.action == "warn":
         ev.decide("warn", verdict.rule, verdict.reason, call)
         ev.add(Note(call.id, verdict.message))
+    note = people.note_of(call)
+    if note:
+        ev.add(Note(call.id, note))
     ev.add(Admit(call.id, key, breaker_key, writes.claim_for(ev, call, policy)))
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from policyloop.checks.attachments import Tally
 from policyloop.checks.content import SERVER_CALLS, Json, blocks_of, error_result, of_type
 from policyloop.core import changes, events, mending, transcript
-from policyloop.core.call import NEVER_BEGAN, Answer, Call
+from policyloop.core.call import NEVER_BEGAN, Call
 from policyloop.core.changes import Change
 from policyloop.core.decision import FailedCall, PendingCall, Stop
 from policyloop.core.repeats import Counts, tally
@@ -62,6 +62,7 @@ def _run_started(state: State, event: events.RunStarted) -> None:
         letter_id=event.letter_id,
         first_letter_id=event.letter_id,
         began=event.at,
+        output_schema=event.output_schema,
     )
 
 
@@ -77,6 +78,7 @@ def _run_resumed(state: State, event: events.RunResumed) -> None:
     run.wants_summary = run.has_acted = run.is_abandoned = False
     run.failed_requests = run.mends_in_a_row = run.corrections = 0
     run.inherited = []
+    run.fallbacks = []
     run.interrupted_tool = ""
     run.scope = "loop"
     run.claims_writes = True
@@ -117,6 +119,7 @@ def _spent(state: State, event: events.Spent) -> None:
 def _replied(state: State, event: events.Replied) -> None:
     state.run.failed_requests += 1  # until it is taken
     if event.container:
+        state.run.container_expires_at = event.container_expires_at
         given = state.request.get("container")
         container = {**given, "id": event.container} if isinstance(given, dict) else event.container
         state.request = {**state.request, "container": container}
@@ -144,16 +147,12 @@ def _open_call(state: State, call_id: str, tool: str, written: Any, *, is_listed
     """A call that is read again keeps only what a person said of it."""
     known = state.calls.get(call_id)
     if known is None or not known.is_settled:
-        answer = known.answer if known else None
-        state.calls[call_id] = Call(
-            id=call_id, tool=tool, turn=state.run.turn, written=written, is_listed=is_listed, answer=answer
+        call = state.calls[call_id] = Call(
+            id=call_id, tool=tool, turn=state.run.turn, written=written, is_listed=is_listed
         )
-
-
-def _answered(state: State, event: events.Answered) -> None:
-    call = state.calls[event.call_id]
-    call.answer = Answer(event.approved, event.digest)
-    call.question = None
+        call.answer = known.answer if known else None
+        if known and known.is_edited:
+            call.written, call.is_edited = known.written, True
 
 
 def _call_due(state: State, event: events.CallDue) -> None:
@@ -203,7 +202,6 @@ _FACTS: dict[type, Callable[[State, Any], None]] = {
     events.RequestFailed: _request_failed,
     events.TurnOpened: _turn_opened,
     events.CallAdded: _call_added,
-    events.Answered: _answered,
     events.CallDue: _call_due,
     events.TurnEnded: _turn_ended,
     events.HostSaid: _host_said,
@@ -219,7 +217,7 @@ _FACTS: dict[type, Callable[[State, Any], None]] = {
 def _decided(state: State, change: changes.Decided) -> None:
     decision = change.decision
     call = state.calls.get(decision.call_id)
-    if call and decision.action != "ask":
+    if call and decision.action not in ("ask", "approve", "deny"):
         call.decisions.append(decision)
     else:
         state.run.decisions.append(decision)
@@ -267,6 +265,17 @@ def _mend(state: State, change: changes.Mend) -> None:
     state.mends.append(change.mend)
     state.run.mends_in_a_row += 1
     state.run.failed_requests -= 1  # a mend has its own count
+
+
+def _fall_back(state: State, change: changes.FallBack) -> None:
+    state.run.fallbacks.append(change.model)
+    state.run.failed_requests = 0
+
+
+def _resolve(state: State, change: changes.Resolve) -> None:
+    state.memory.settle(change.run_id, change.write_id, change.happened, change.result)
+    state.run.counts.outages = {}
+    state.run.notices.append(change.notice)
 
 
 def _correct(state: State, change: changes.Correct) -> None:
@@ -327,7 +336,17 @@ def _read(state: State, change: changes.Read) -> None:
 
 def _ask(state: State, change: changes.Ask) -> None:
     call = state.calls[change.call_id]
-    call.question = PendingCall(call.id, call.tool, call.input, change.rule, change.reason, call.digest)
+    facts = (change.rule, change.reason, call.digest, change.expires_at)
+    call.question = PendingCall(call.id, call.tool, call.input, *facts)
+
+
+def _hear(state: State, change: changes.Hear) -> None:
+    call = state.calls[change.call_id]
+    call.answer = change.answer
+    call.question = None
+    if change.edit is not None:
+        call.written = change.edit
+        call.is_edited = True
 
 
 def _admit(state: State, change: changes.Admit) -> None:
@@ -460,6 +479,8 @@ def _instruct(state: State, change: changes.Instruct) -> None:
         messages.pop()
     messages.append({"role": "user", "content": content})
     state.run.wants_summary = state.run.told_to_stop = change.asks_for_summary
+    if change.has_notices:
+        state.run.notices = []
 
 
 def _extend(state: State, change: changes.Extend) -> None:
@@ -521,6 +542,9 @@ _CHANGES: dict[type, Callable[[State, Any], None]] = {
     changes.Forget: _forget,
     changes.Read: _read,
     changes.Ask: _ask,
+    changes.Hear: _hear,
+    changes.Resolve: _resolve,
+    changes.FallBack: _fall_back,
     changes.Admit: _admit,
     changes.Withdraw: _withdraw,
     changes.Refuse: _refuse,

@@ -25,6 +25,10 @@ class Answer(Struct, frozen=True, omit_defaults=True):
 
     approved: bool
     digest: str  # of the call that they were shown
+    rule: str = ""  # that asked
+    by: str = ""
+    reason: str = ""
+    is_expired: bool = False
 
 
 class Call(Struct, kw_only=True, omit_defaults=True):
@@ -32,6 +36,7 @@ class Call(Struct, kw_only=True, omit_defaults=True):
     tool: str
     turn: int
     written: Any  # the input as the model wrote it
+    is_edited: bool = False  # a person has put another in its place
     is_listed: bool = True  # false for a call that another tool made, which no message shows
 
     given: Json = {}  # what the tool gets

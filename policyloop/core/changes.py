@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from policyloop.checks.content import Content, Json
+from policyloop.core.call import Answer
 from policyloop.core.decision import Decision
 from policyloop.core.limit import Limit
 from policyloop.core.memory import Claim, Identity, Past
@@ -66,6 +67,7 @@ class Instruct(_Change, frozen=True):
     text: str
     unsent: bool = False
     asks_for_summary: bool = False
+    has_notices: bool = False  # the text holds those that were waiting
 
 
 class Mend(_Change, frozen=True):
@@ -113,6 +115,29 @@ class Ask(_Change, frozen=True):
     call_id: str
     rule: str
     reason: str
+    expires_at: float | None = None
+
+
+class Hear(_Change, frozen=True):
+    """A question has its answer. An `edit` takes the place of the input that the model wrote."""
+
+    call_id: str
+    answer: Answer
+    edit: Json | None = None
+
+
+class Resolve(_Change, frozen=True):
+    """A write's outcome is no longer unknown. The model is to hear the `notice`."""
+
+    run_id: str
+    write_id: str
+    happened: bool
+    result: str
+    notice: str
+
+
+class FallBack(_Change, frozen=True):
+    model: str
 
 
 class Admit(_Change, frozen=True):
@@ -241,6 +266,9 @@ Change = (
     | Conclude
     | Read
     | Ask
+    | Hear
+    | Resolve
+    | FallBack
     | Admit
     | Withdraw
     | Refuse

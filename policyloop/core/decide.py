@@ -32,7 +32,7 @@ journal is all that a replay needs.
 from collections.abc import Callable
 from typing import Any
 
-from policyloop.core import admission, attempts, budget, events, reading, replies, runs, turns
+from policyloop.core import admission, attempts, budget, events, people, reading, replies, runs, turns
 from policyloop.core.changes import Change
 from policyloop.core.rules import Evaluation
 from policyloop.core.setup import Setup
@@ -49,6 +49,8 @@ _DECIDERS: dict[type, Callable[[Evaluation, Any], None]] = {
     events.RequestFailed: replies.on_request_failed,
     events.TurnOpened: admission.on_turn_opened,
     events.CallAdded: reading.on_call_added,
+    events.Answered: people.on_answered,
+    events.Settled: people.on_settled,
     events.CallDue: admission.on_call_due,
     events.BreakerOpen: admission.on_breaker_open,
     events.TwinFound: admission.on_twin_found,

@@ -8,6 +8,9 @@ Action = Literal[
     "feedback",
     "warn",
     "ask",
+    "approve",
+    "deny",
+    "settle",
     "rewrite",
     "label",
     "withhold",
@@ -46,6 +49,7 @@ class Decision:
     error: str = ""
     hint: str = ""  # the rule's, as it was sent
     dlq: str | None = None
+    by: str = ""  # the person whose word it is
 
     def __str__(self) -> str:
         subject = f" {self.tool}" if self.tool else ""
@@ -81,3 +85,4 @@ class PendingCall:
     rule: str
     reason: str
     digest: str
+    expires_at: float | None = field(default=None, compare=False)  # in seconds since 1970

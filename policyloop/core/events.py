@@ -42,6 +42,7 @@ class RunStarted(_Event, frozen=True):
     key: str = ""
     depth: int = 0
     claims_writes: bool = False  # another branch of this chat may exist
+    output_schema: Json | None = None
 
 
 class RunResumed(_Event, frozen=True):
@@ -56,6 +57,7 @@ class RunReady(_Event, frozen=True):
     """The run has been started or resumed, and all that it inherits has been told."""
 
     has_grant: bool = False
+    instruction: str = ""  # on the form of the answer
 
 
 class Inherited(_Event, frozen=True):
@@ -112,6 +114,8 @@ class Replied(_Event, frozen=True):
     content: list[Json] | None = None  # None only where a letter has it among its messages
     container: str = ""
     is_mendable: bool = False  # the request was ours, so we could send another
+    container_expires_at: float | None = None
+    output_problem: str = ""  # why its text is not of the type that the caller asked for
     # The rest is filled in for the trace.
     mend: Json | None = None
     message: int | None = None  # its index among the messages, if it is to join them
@@ -147,6 +151,20 @@ class Answered(_Event, frozen=True):
     call_id: str
     approved: bool
     digest: str
+    by: str = ""
+    reason: str = ""
+    input: Json | None = None  # to run it with, in place of its own
+    given_at: float | None = None  # if the answer was recorded before the run was resumed
+
+
+class Settled(_Event, frozen=True):
+    """A person has found out whether a write of unknown outcome took effect."""
+
+    run_id: str
+    write_id: str
+    happened: bool
+    result: str = ""
+    by: str = ""
 
 
 class CallDue(_Event, frozen=True):
@@ -266,6 +284,7 @@ Event = (
     | TurnOpened
     | CallAdded
     | Answered
+    | Settled
     | CallDue
     | BreakerOpen
     | AttemptDue

@@ -1,6 +1,7 @@
 """What a chat remembers of its calls. All of it follows from the list of past calls, which sub-agents share."""
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from policyloop.policy.variables import Effect, PastCall
 
@@ -54,7 +55,9 @@ class Memory(Struct, omit_defaults=True):
     unknown_writes: list[Past] = []
     to_check: list[str] = []  # the ids of those made since the user's last message, by this run or its sub-agents
     last_write: Past | None = None  # it succeeded, and no other write or user message has come since
-    twins: list[Past] = []  # writes that another branch made, learnt of since the user's last message
+    held: list[
+        Past
+    ] = []  # successes learnt of since the user's last message: another branch's, or one that was in doubt
     done: dict[str, int] = {}  # how often a write has succeeded, by each of its keys
     open_keys: list[Past] = []  # calls that were given an idempotency key, and have not succeeded yet
     claims: dict[str, int] = {}  # the number of the next claim, by its key
@@ -78,18 +81,33 @@ class Memory(Struct, omit_defaults=True):
             return
         if past.claim:
             self.claims[past.claim.key] = max(past.claim.number + 1, self.claims.get(past.claim.key, 0))
-        if past.ok and past.identity:
-            for key in {*past.identity.exact, past.identity.loose} - {""}:
-                self.done[key] = self.done.get(key, 0) + 1
+        if past.ok:
+            self._count_done(past)
         if past.is_twin:
-            self.twins += [past] if past.ok else []
+            self.held += [past] if past.ok else []
         elif not past.is_likely_read:
             self.last_write = past if past.ok else None
+
+    def settle(self, run_id: str, write_id: str, happened: bool, result: str) -> None:
+        """A write is now done, and held like one that has just succeeded, or else free to run again."""
+        doubted = next(past for past in self.unknown_writes if (past.run_id, past.id) == (run_id, write_id))
+        known = replace(doubted, ok=happened, outcome_unknown=False, content=result if happened else None)
+        self.unknown_writes = [past for past in self.unknown_writes if past is not doubted]
+        self.to_check = [each for each in self.to_check if each != write_id]
+        self.history[:] = [known if (past.run_id, past.id) == (run_id, write_id) else past for past in self.history]
+        if happened:
+            self.open_keys = [past for past in self.open_keys if (past.run_id, past.id) != (run_id, write_id)]
+            self.held.append(known)
+            self._count_done(known)
+
+    def _count_done(self, past: Past) -> None:
+        for key in {*past.identity.exact, past.identity.loose} - {""} if past.identity else ():
+            self.done[key] = self.done.get(key, 0) + 1
 
     def hear_user(self) -> None:
         """The user has spoken, and may want something done again."""
         self.last_write = None
-        self.twins = []
+        self.held = []
         self.to_check = []
         self.unknown_writes = [past for past in self.unknown_writes if not past.is_likely_read]
 

@@ -4,7 +4,7 @@ from policyloop.checks.content import Json, blocks_of, of_type, text_of
 from policyloop.checks.markup import tools_written
 from policyloop.core import budget, mending, server_calls, transcript
 from policyloop.core.apply import apply_change
-from policyloop.core.changes import Abort, Close, Conclude, Correct, Instruct, Mend, Remember, Take
+from policyloop.core.changes import Abort, Close, Conclude, Correct, FallBack, Instruct, Mend, Remember, Take
 from policyloop.core.decision import Action
 from policyloop.core.events import Replied, RequestFailed
 from policyloop.core.rules import Evaluation
@@ -51,7 +51,7 @@ def on_replied(ev: Evaluation, event: Replied) -> None:
     if reason in _GOES_ON or ev.ending:
         return
     if reason in _FINAL:
-        _finish(ev, reason, text)
+        _finish(ev, reason, text, event.output_problem)
     elif _ENDS.get(reason, ("trip",))[0] == "trip" or _passes(ev, text, may_correct=False):
         _end(ev, reason, text)
 
@@ -66,13 +66,18 @@ def _take_summary(ev: Evaluation, content: list[Json], reason: str, text: str) -
         ev.add(Conclude(None))
 
 
-def _finish(ev: Evaluation, reason: str, text: str) -> None:
+def _finish(ev: Evaluation, reason: str, text: str, output_problem: str) -> None:
     """The model has given its last word, which must be an answer."""
     tools = ev.setup.tools or ()
     if any(name in tools for name in tools_written(text)):
         why = "The model wrote a tool call as text, so it was not run."
         if not _correct(ev, "model.call_as_text", why, ev.policy.hints["call-as-text"]):
             ev.decide("trip", "model.call_as_text", why)
+        return
+    if output_problem:
+        why = f"The answer is not of the type that was asked for. Give it again, as JSON alone.\n{output_problem}"
+        if not _correct(ev, "model.invalid_output", why, None):
+            ev.decide("trip", "model.invalid_output", f"The answer is not of the type asked for.\n{output_problem}")
         return
     if not text.strip() and reason == "end_turn" and ev.turn > 1:
         why = "The model's last reply was empty."
@@ -188,6 +193,11 @@ def _retry_or_end(ev: Evaluation, error: ErrorFacts) -> None:
         reason = f"The attempt failed ({error.kind}), and is made again."
         ev.decide("retry", f"retry.{backoff.retry.name}", reason, None, error, attempt=attempt, wait=backoff.wait)
         return
+    fallback = None if exhausted else _fallback(ev, error)
+    if fallback:
+        ev.add(FallBack(fallback))
+        ev.decide("retry", "model.fallback", f"The run goes on with {fallback}.", None, error, attempt=attempt)
+        return
     reason = f"The model request failed: {error.message}"
     if ev.ending:
         ev.decide("skip", "model.summary_failed", reason, None, error, attempt=attempt)
@@ -196,3 +206,11 @@ def _retry_or_end(ev: Evaluation, error: ErrorFacts) -> None:
         budget.exhaust(ev, exhausted)
     else:
         ev.decide("trip", "model.request_failed", reason, None, error, attempt=attempt)
+
+
+def _fallback(ev: Evaluation, error: ErrorFacts) -> str | None:
+    """Another model can help only if this one is down or busy, and the requests are ours."""
+    if not error.transient or ev.run.scope != "loop":
+        return None
+    tried = {ev.state.request.get("model"), *ev.run.fallbacks}
+    return next((model for model in ev.policy.model.fallback if model not in tried), None)

@@ -48,6 +48,7 @@ def rewrite(ev: Evaluation, due: Call, policy: ToolPolicy) -> Rewritten:
             changed.append(match)
     call.turn = due.turn
     call.answer = due.answer
+    call.is_edited = due.is_edited
     call.prior_failures = due.prior_failures
     return Rewritten(call, changed, reading.change_for(call, due.written, []))
 

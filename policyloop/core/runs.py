@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from policyloop.checks.content import sendable
-from policyloop.core import admission, budget, transcript, turns
+from policyloop.core import admission, budget, people, transcript, turns
 from policyloop.core.apply import apply_change
 from policyloop.core.changes import Abort, Change, Close, Decided, End, Extend, Instruct, Settle, Withdraw
 from policyloop.core.decision import Action, Decision
@@ -66,17 +66,29 @@ def on_run_resumed(ev: Evaluation, event: RunResumed) -> None:
 
 def on_run_ready(ev: Evaluation, event: RunReady) -> None:
     run, messages = ev.run, ev.state.messages
+    for call in ev.state.calls.values():
+        if call.question and run.scope == "loop":  # a run is not resumed while one of its questions is open
+            people.expire(ev, call)
     if ev.ending or ev.state.reply:
         return
     if run.resumed_from is None:
         budget.check_before_request(ev, 0)
+        _tell(ev, event.instruction)
         return
     exhausted = budget.blocks_turn(ev, 0) or (None if event.has_grant else _spending_rule(ev, run.resumed_from))
     if exhausted:
         ev.decide(_as_before(run.resumed_from), exhausted.rule, exhausted.reason)
     elif run.told_to_stop or (messages and messages[-1]["role"] == "assistant"):
         # A history cannot end in the model's own words.
-        ev.add(Instruct(ev.render(ev.policy.hints["resume"], ev.about_run()) or "Go on."))
+        _tell(ev, ev.render(ev.policy.hints["resume"], ev.about_run()) or "Go on.")
+    else:
+        _tell(ev, "")
+
+
+def _tell(ev: Evaluation, text: str) -> None:
+    words = "\n\n".join(filter(None, [*ev.run.notices, text]))
+    if words:
+        ev.add(Instruct(words, has_notices=True))
 
 
 def _spending_rule(ev: Evaluation, stopped: Decision) -> budget.Exhausted | None:

@@ -76,9 +76,8 @@ def without_copies(state: State) -> State:
     slim.run = copy(state.run)
     slim.run.trace = trace = list(state.run.trace)
     for index, event in enumerate(trace):
-        if type(event) is Returned and _is_among(results, event.call_id, event.content):
-            trace[index] = replace(event, content=None)
-        elif type(event) is Replied and _reply(messages, event) == event.content:
+        is_result = type(event) is Returned and _is_among(results, event.call_id, event.content)
+        if is_result or (type(event) is Replied and _reply(messages, event) == event.content):
             trace[index] = replace(event, content=None)
     return slim
 

@@ -64,6 +64,11 @@ class Run(Struct, kw_only=True, omit_defaults=True):
     context_tokens: int = 0
     growth: int = 0  # of the conversation in the last turn, in tokens
 
+    fallbacks: list[str] = []  # the models that it has fallen back to; the last is in use
+    output_schema: Json | None = None
+    container_expires_at: float | None = None
+    notices: list[str] = []  # for the model, as soon as it can be told anything
+
     counts: Counts = field(default_factory=Counts)
     decisions: list[Decision] = []
     shadow_decisions: list[Decision] = []

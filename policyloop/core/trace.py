@@ -56,7 +56,7 @@ def _request(state: State, event: Replied | RequestFailed, decided: Sequence[Cha
     for change in decided:
         if isinstance(change, Take) and isinstance(event, Replied):
             index = len(state.messages)
-            return Replied(event.at, event.stop_reason, change.content, message=index, is_summary=is_summary)
+            return replace(event, content=change.content, message=index, is_mendable=False, is_summary=is_summary)
         if isinstance(change, Mend):
             event = replace(event, mend=change.mend)
     return replace(event, is_mendable=False, is_summary=is_summary)

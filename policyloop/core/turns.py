@@ -32,6 +32,8 @@ def on_turn_ended(ev: Evaluation, event: TurnEnded) -> None:
             forget_if_due(ev, call)
     elif ev.ending and ev.ending.action == "summarize" and budget.affords_summary(ev, unsent):
         _ask_for_summary(ev, has_results=bool(calls))
+    elif ev.run.notices and calls:  # they came while the turn was paused
+        ev.add(Instruct("\n\n".join(ev.run.notices), unsent=True, has_notices=True))
 
 
 def forget(ev: Evaluation) -> None:

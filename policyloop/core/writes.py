@@ -177,10 +177,11 @@ def _repeated(ev: Evaluation, call: Call, policy: ToolPolicy) -> Objection | Non
     if last and last.tool == call.tool and is_same(ev, call, last, policy):
         message = "The same call has already succeeded."
         return Objection(policy.on_repeat, "engine.repeated_write", message, remedy, "write-repeated", last)
-    for twin in memory.twins:
+    for twin in memory.held:
         if twin.tool == call.tool and is_same(ev, call, twin, policy, reworded=True):
-            message = "The same call has already succeeded, in another run of this chat."
-            return Objection(policy.on_repeat, "engine.repeated_write", message, remedy, "write-repeated")
+            where = "in another run of this chat" if twin.is_twin else "as a person has found"
+            message = f"The same call has already succeeded, {where}."
+            return Objection(policy.on_repeat, "engine.repeated_write", message, remedy, "write-repeated", twin)
     return None
 
 

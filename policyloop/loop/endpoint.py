@@ -15,7 +15,7 @@ from policyloop.loop.fallbacks import ATTEMPTS, AttemptRecorder, with_declined
 from policyloop.loop.keywords import check_keywords, needs_beta
 from policyloop.loop.plain import checked_reply
 from policyloop.loop.runtime import Report, Runtime
-from policyloop.loop.stream import Assembly
+from policyloop.loop.stream import Assembly, Delta
 
 _LONGEST_REPLY_SECONDS = 3600
 _LONG_REPLY_TOKENS = 21_333  # past this the SDK expects a reply to outlast its default timeout
@@ -33,6 +33,9 @@ class _AlreadyPlain(pydantic.BaseModel):
 
     def model_dump(self, **options: Any) -> Any:
         return self.value
+
+    def __iter__(self) -> Any:  # the beta endpoint goes over its arguments first
+        return iter(self.value)
 
 
 class Endpoint:
@@ -52,10 +55,10 @@ class Endpoint:
         self._may_share = not client.middleware  # middleware could change a request in place
         self._create = (client.beta if is_beta else client).messages.with_raw_response.create
 
-    async def reply(self, request: Json, seconds: float, assembly: Assembly, on_text: Report[str] | None) -> Json:
+    async def reply(self, request: Json, seconds: float, assembly: Assembly, on_delta: Report[Delta] | None) -> Json:
         """Raises TimeoutError after `seconds`. A reply that is not whole has no stop reason.
 
-        A stream is built in `assembly`, which tells what it cost even if this raises. `on_text` hears its text.
+        A stream is built in `assembly`, which tells what it cost even if this raises. `on_delta` hears it as it comes.
         """
         request = {**request, "timeout": _at_most(self._timeout, seconds)}
         for name in ("messages", "tools") if self._may_share else ():
@@ -72,7 +75,7 @@ class Endpoint:
 
         try:
             message = await self._runtime.within(
-                seconds, lambda report: self._streamed(request, assembly, must_stop, report), on_text
+                seconds, lambda report: self._streamed(request, assembly, must_stop, report), on_delta
             )
         finally:
             is_over = True  # a worker that was left behind hangs up, so that the API stops writing
@@ -91,7 +94,7 @@ class Endpoint:
             return None
 
     async def _streamed(
-        self, request: Json, assembly: Assembly, must_stop: Callable[[], bool], report: Report[str] | None
+        self, request: Json, assembly: Assembly, must_stop: Callable[[], bool], report: Report[Delta] | None
     ) -> Json:
         runtime = self._runtime
         response = await runtime.resolve(self._create(**request))
@@ -100,9 +103,9 @@ class Endpoint:
         stream = await runtime.resolve(response.parse(to=kind))
         try:
             async for event in runtime.iterate(stream):
-                text = assembly.take(event)
-                if text and report:
-                    await report(text)
+                delta = assembly.take(event)
+                if delta and report:
+                    await report(delta)
             return assembly.message()
         except (LookupError, TypeError, AttributeError, ValueError, RecursionError):  # events that make no message
             return assembly.broken()

@@ -14,8 +14,13 @@ class TextDelta:
 
 
 @dataclass(frozen=True)
+class ThinkingDelta:
+    text: str
+
+
+@dataclass(frozen=True)
 class StreamReset:
-    """The text streamed since the last `Replied` is void."""
+    """The text and thinking streamed since the last `Replied` is void."""
 
 
 @dataclass(frozen=True)
@@ -50,5 +55,5 @@ class Finished:
     outcome: Outcome
 
 
-Event = Decision | TextDelta | StreamReset | Replied | AttemptStarted | AttemptEnded | Finished
+Event = Decision | TextDelta | ThinkingDelta | StreamReset | Replied | AttemptStarted | AttemptEnded | Finished
 Listener = Callable[[Event], object]

@@ -7,7 +7,7 @@ from policyloop.loop.endpoint import Endpoint
 from policyloop.loop.events import TextDelta
 from policyloop.loop.requests import Requests
 from policyloop.loop.runner import Runner
-from policyloop.loop.stream import Assembly
+from policyloop.loop.stream import Assembly, Delta
 
 _CLOCK_SLACK = 0.01  # so that a request cut off by the time budget finds it spent
 
@@ -32,11 +32,11 @@ class Model:
             raise
         if assembly.has_dropped_text and reporter.has_streamed_text and reply.get("stop_reason"):
             reporter.take_back_text()
-            await self._say(text_of(reply["content"], ""))
+            await self._say(TextDelta(text_of(reply["content"], "")))
         return reply
 
-    async def _say(self, text: str) -> None:
-        if text:
+    async def _say(self, delta: Delta) -> None:
+        if delta.text:
             self._reporter.has_streamed_text = True
-            self._reporter.emit(TextDelta(text))
+            self._reporter.emit(delta)
             await self._reporter.flush()

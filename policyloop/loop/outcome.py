@@ -11,6 +11,7 @@ from policyloop.core.decision import ENDINGS, Decision, FailedCall, PendingCall,
 from policyloop.core.replies import last_words
 from policyloop.core.state import Run, State
 from policyloop.core.usage import Charge, Price
+from policyloop.loop.output import Output
 from policyloop.store import Letter
 
 
@@ -55,6 +56,7 @@ class Outcome:
     state: Letter = field(repr=False)  # plain JSON, for `previous=` and `resume`
     dead_letter_id: str | None = None
     dead_letter_error: str | None = None
+    output: Any = None  # the answer as the type given in `output=`. None unless the run completed
     shadow_decisions: list[Decision] = field(default_factory=list, repr=False)
 
     @property
@@ -79,7 +81,9 @@ class RunFailed(Exception):
         return f"the run is {self.outcome.status} ({self.outcome.rule}): {self.outcome.reason}"
 
 
-def outcome_of(state: State, letter: Letter, price: Price, problem: str | None = None) -> Outcome:
+def outcome_of(
+    state: State, letter: Letter, price: Price, problem: str | None = None, output: Output | None = None
+) -> Outcome:
     """`problem` says why the letter could not be stored, if it could not."""
     run, ending = state.run, state.run.ending
     assert ending is not None
@@ -102,6 +106,7 @@ def outcome_of(state: State, letter: Letter, price: Price, problem: str | None =
         state=letter,
         dead_letter_id=letter["id"] if letter["target"] and not problem else None,
         dead_letter_error=problem,
+        output=output.read(text) if output and text is not None and status == "completed" else None,
         shadow_decisions=list(run.shadow_decisions),
     )
 

@@ -33,6 +33,11 @@ class Requests:
             request["tools"] = tools
         if "container" in state.request:  # a reply may have named one
             request["container"] = state.request["container"]
+        if state.run.fallbacks:
+            request["model"] = state.run.fallbacks[-1]
+        output = runner.session.output
+        if output and output.format and not wants_summary:
+            request["output_config"] = {**(request.get("output_config") or {}), "format": output.format}
         choice = request.get("tool_choice") or {}
         if wants_summary and tools:
             request["tool_choice"] = {"type": "none"}

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from policyloop.checks.classify import classify
@@ -17,6 +17,7 @@ from policyloop.checks.redaction import Redactor
 from policyloop.checks.scrub import Scrubber, secret_values
 from policyloop.core.breaker import Breakers
 from policyloop.core.decision import Decision
+from policyloop.core.events import Settled
 from policyloop.core.setup import Setup
 from policyloop.core.shadow import Shadow
 from policyloop.core.state import State
@@ -36,7 +37,8 @@ from policyloop.loop.session import Session, new_state
 from policyloop.loop.tools import Toolbox
 from policyloop.loop.workers import Slots
 from policyloop.policy import Policy, PolicyError
-from policyloop.store import Letter, Store
+from policyloop.store import Letter, Store, StoreError
+from policyloop.store.answers import findings_for
 from policyloop.store.view import letter_of
 
 _LAST_WORDS_SECONDS = 5.0  # for each event that an async listener has yet to hear, once the run is cancelled
@@ -125,18 +127,32 @@ class Runner:
         self.session.setup = replace(self.session.setup, policy=policy, scrub=scrubber.text, redact=redactor.content)
         self.reporter.scrubber = scrubber
 
+    async def findings(self) -> list[Settled]:
+        """What people have found out about the chat's unknown writes. If the store fails, they stay unknown."""
+        state = self.session.state
+        if not state.memory.unknown_writes:
+            return []
+        try:
+            read = self._shared.store.database.read
+            return await self.runtime.blocking(lambda: findings_for(read, state, self.session.now()))
+        except StoreError:
+            return []
+
     async def require_price(self) -> None:
         """A run that counts dollars does not start on a model with no price."""
         if not self._needs_prices:
             return
-        try:
-            if self._prices.are_loaded():
-                self._prices(Charge(""))
-            else:
-                await self.runtime.blocking(lambda: self._prices(Charge("")))
-        except LookupError as error:
-            advice = f'add [prices."{self.request.get("model")}"] with input_mtok and output_mtok'
-            raise PolicyError(f"the policy counts dollars, and {error}: {advice}") from None
+        policy = self.session.policy
+        for model in (str(self.request.get("model", "")), *policy.model.fallback):
+            prices = Prices(policy.prices, self.provider, model)
+            try:
+                if prices.are_loaded():
+                    prices(Charge(""))
+                else:
+                    await self.runtime.blocking(partial(prices, Charge("")))
+            except LookupError as error:
+                advice = f'add [prices."{model}"] with input_mtok and output_mtok'
+                raise PolicyError(f"the policy counts dollars, and {error}: {advice}") from None
 
     def begin(self) -> None:
         """From here on, a run that an exception leaves is stored."""
@@ -209,7 +225,7 @@ class Runner:
         return "" if problem else letter["id"]
 
     def conclude(self, letter: Letter, problem: str | None = None) -> None:
-        self.outcome = outcome_of(self.session.state, letter, self._prices, problem)
+        self.outcome = outcome_of(self.session.state, letter, self._prices, problem, self.session.output)
         self._shared.running.discard(self)
 
     async def abandon(self, error: BaseException) -> None:

@@ -17,13 +17,14 @@ A call says what was decided for it: `call.given` is the input to run it with, a
 import secrets
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from datetime import datetime
+from typing import TYPE_CHECKING, Any
 
 from policyloop.checks.classify import classify
 from policyloop.checks.content import Content, Json, text_of
 from policyloop.checks.fault import Fault
-from policyloop.core import budget, events, runs
+from policyloop.core import budget, events, people, runs
 from policyloop.core.apply import apply
 from policyloop.core.attempts import cleaned, error_facts
 from policyloop.core.breaker import Breakers
@@ -42,6 +43,9 @@ from policyloop.loop.clock import Clock
 from policyloop.loop.family import Parent, ParentLink
 from policyloop.policy import Policy
 from policyloop.policy.variables import Effect
+
+if TYPE_CHECKING:
+    from policyloop.loop.output import Output
 
 Observer = Callable[[Event, Sequence[Change]], None]
 
@@ -67,6 +71,7 @@ class Session:
         self.observer: Observer | None = None
         self.unsaved: list[Entry] | None = None  # the entries since the last save. None while nobody keeps a journal
         self.shadow: Shadow | None = None
+        self.output: Output | None = None  # the type of the answer, if it has one
         self.is_abandoned = False
         self.has_sub_agents = False
         self.link = ParentLink(self, parent) if parent else None
@@ -145,10 +150,21 @@ class Session:
     ) -> None:
         """Begin a run. Tell it what it must `recall`, and then call `ready`."""
         run_id, depth = f"run_{secrets.token_hex(10)}", self.link.depth if self.link else 0
+        schema = self.output.schema if self.output else None
         claims_writes = claims_writes or self.link is not None
         self.record(
             events.RunStarted(
-                self.now(), run_id, new_letter_id(), context, scope, messages, is_whole, key, depth, claims_writes
+                self.now(),
+                run_id,
+                new_letter_id(),
+                context,
+                scope,
+                messages,
+                is_whole,
+                key,
+                depth,
+                claims_writes,
+                schema,
             )
         )
         if self.link:
@@ -166,7 +182,7 @@ class Session:
             self.record(events.Recalled(self.now(), calls, are_earlier))
 
     def ready(self, *, has_grant: bool = False) -> None:
-        self.record(events.RunReady(self.now(), has_grant))
+        self.record(events.RunReady(self.now(), has_grant, self.output.instruction if self.output else ""))
         if self.state.reply and not self.is_over:
             self.record(events.TurnOpened(self.now()))
 
@@ -180,8 +196,11 @@ class Session:
     def replied(self, reply: Json, *, is_mendable: bool = False) -> float:
         """Take the model's reply. Returns the seconds to wait before asking again, if it could not be used."""
         self.spent(reply)
-        container = (reply.get("container") or {}).get("id") or ""
-        event = events.Replied(self.now(), reply.get("stop_reason"), reply["content"], container, is_mendable)
+        container, reason, problem = reply.get("container") or {}, reply.get("stop_reason"), ""
+        if self.output and reason in ("end_turn", "stop_sequence"):
+            problem = self.setup.clean(self.output.problem(text_of(reply["content"], "")), _MAX_MODEL_ERROR_CHARS)
+        container_id, expires_at = container.get("id") or "", _seconds(container.get("expires_at"))
+        event = events.Replied(self.now(), reason, reply["content"], container_id, is_mendable, expires_at, problem)
         changes = self.record(event)
         if self.state.reply:
             self.record(events.TurnOpened(self.now()))
@@ -200,7 +219,9 @@ class Session:
         """A call as a host brings it. One that is known already is read again only if it has been edited."""
         with self.lock:
             known = self.state.calls.get(call_id)
-            if known is None or not (known.is_settled or (known.tool, known.written) == (tool, input)):
+            if known is None or not (
+                known.is_settled or known.is_edited or (known.tool, known.written) == (tool, input)
+            ):
                 is_listed = known.is_listed if known else is_listed
                 self.record(events.CallAdded(self.now(), call_id, tool, input, is_listed))
             return self.state.calls[call_id]
@@ -210,12 +231,18 @@ class Session:
         with self.lock:
             for change in decide(self.setup, self.state, events.CallDue(self.now(), call.id)):
                 if isinstance(change, Ask):
-                    return PendingCall(call.id, call.tool, call.input, change.rule, change.reason, call.digest)
+                    return PendingCall(
+                        call.id, call.tool, call.input, change.rule, change.reason, call.digest, change.expires_at
+                    )
         return None
 
-    def answered(self, call_id: str, approved: bool, digest: str) -> None:
-        """`digest` is that of the question which the person saw."""
-        self.record(events.Answered(self.now(), call_id, approved, digest))
+    def answered(self, call_id: str, approved: bool, digest: str, **details: Any) -> None:
+        """`digest` is that of the question which the person saw. For the `details`, see `events.Answered`."""
+        self.record(events.Answered(self.now(), call_id, approved, digest, **details))
+
+    def is_waiting(self, answered: Collection[str]) -> bool:
+        """Whether a paused run must go on waiting, once these calls have been answered."""
+        return people.is_waiting(self.state, answered, self.now())
 
     def admit(self, call: Call) -> bool:
         """Whether the call may run. If not, it has a `question` for a person, or else its result."""
@@ -327,6 +354,13 @@ class Session:
             facts = error_facts(self.setup, classify(error, time.time()), _MAX_MODEL_ERROR_CHARS)
         reason = f"The run was ended by {type(error).__name__}."
         self.record(events.Interrupted(self.now(), rule, reason, error=facts))
+
+
+def _seconds(moment: object) -> float | None:
+    try:
+        return datetime.fromisoformat(str(moment)).timestamp() if moment else None
+    except ValueError:
+        return None
 
 
 def _wait_in(changes: Sequence[Change]) -> float:

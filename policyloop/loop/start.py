@@ -9,16 +9,19 @@ from typing import Any
 from policyloop.checks.content import Json, blocks_of, of_type, text_of
 from policyloop.checks.fingerprint import digest
 from policyloop.core import transcript
+from policyloop.core.decision import PendingCall
 from policyloop.core.limit import UNITS
 from policyloop.core.state import State
 from policyloop.loop.keywords import carried_over, resumed_with
+from policyloop.loop.output import Output, output_for
 from policyloop.loop.plain import plain, plain_messages, plain_request
 from policyloop.loop.runner import Host, Runner, Shared
 from policyloop.loop.runtime import Runtime
-from policyloop.loop.session import new_state
+from policyloop.loop.session import Session, new_state
 from policyloop.policy import Policy
 from policyloop.policy.shape import parse_duration
 from policyloop.store import AlreadyResumed, Letter, chats, check
+from policyloop.store.answers import Approval, Given, answers_to, given
 from policyloop.store.view import state_of
 
 Saved = Mapping[str, Any]  # an outcome's `state`
@@ -37,7 +40,7 @@ class Start:
 class Resumption:
     """What the caller says on resuming a run."""
 
-    approvals: Mapping[str, bool] | None = None
+    approvals: Mapping[str, Approval] | None = None
     grant: Grant | None = None
     adopt: bool = False
 
@@ -45,10 +48,11 @@ class Resumption:
 def fresh(
     shared: Shared, policy: Policy, runtime: Runtime, host: Host, messages: Iterable[Any], previous: Saved | None
 ) -> Start:
-    given = plain_messages(messages)
+    told = plain_messages(messages)
+    output = host.request.pop("output", None)
     host.request = plain_request(host.request)
     if previous is None:
-        return _next_run(Runner(shared, policy, runtime, host), given)
+        return _next_run(Runner(shared, policy, runtime, host), told, output)
     letter = _own_copy(previous)
     state = state_of(letter)
     _carry_over(host, state)
@@ -57,9 +61,9 @@ def fresh(
     if letter["pending"] or letter["target"]:
         runner.journal.superseded = letter["id"], letter["first_id"]
     known = state.messages
-    if given[: len(known)] == known:
-        return _next_run(runner, given[len(known) :])
-    return _next_run(runner, given, is_whole=_retells(given, known))
+    if told[: len(known)] == known:
+        return _next_run(runner, told[len(known) :], output)
+    return _next_run(runner, told, output, is_whole=_retells(told, known))
 
 
 def in_chat(
@@ -74,6 +78,7 @@ def in_chat(
 ) -> Start:
     """The next message of a stored chat."""
     state = loaded.state or new_state(name)
+    output = host.request.pop("output", None)
     host.request = plain_request(host.request)
     _carry_over(host, state)
     runner = Runner(shared, policy, runtime, host, state)
@@ -82,11 +87,12 @@ def in_chat(
         runner.session.interrupt("engine.interrupted", "The chat's next message came first.")
     if state.questions or state.target:
         runner.journal.superseded = state.letter_id, state.run.first_letter_id
-    return _next_run(runner, messages, key=key)
+    return _next_run(runner, messages, output, key=key)
 
 
-def _next_run(runner: Runner, messages: list[Json], *, is_whole: bool = False, key: str = "") -> Start:
+def _next_run(runner: Runner, messages: list[Json], output: Any, *, is_whole: bool = False, key: str = "") -> Start:
     session = runner.session
+    _expect_output(runner, output)
     known = set(session.state.call_ids) if is_whole else ()
     count = 0 if is_whole else len(session.state.messages)
     session.start(messages, runner.context, is_whole=is_whole, key=key, claims_writes=runner.journal.keeps_claims)
@@ -96,6 +102,8 @@ def _next_run(runner: Runner, messages: list[Json], *, is_whole: bool = False, k
 
     async def begin() -> None:
         await runner.require_price()
+        for finding in await runner.findings():
+            session.record(finding)
         session.ready()
         if session.state.name:
             await runner.runtime.blocking(runner.journal.save)  # which takes the chat, or raises ChatBusy
@@ -116,18 +124,18 @@ def _carry_over(host: Host, state: State) -> None:
         host.context = state.run.context
 
 
-def _retells(given: list[Json], known: list[Json]) -> bool:
-    """Whether `given` is the caller's own version of the whole history, and not just the new messages."""
+def _retells(told: list[Json], known: list[Json]) -> bool:
+    """Whether `told` is the caller's own version of the whole history, and not just the new messages."""
 
     def marks(messages: list[Json]) -> set[str]:
         replies = [message["content"] for message in messages if message["role"] == "assistant"]
         ids = {use["id"] for content in replies for use in of_type("tool_use", content)}
         return ids | {text_of(blocks_of(content), "").strip() for content in replies} - {""}
 
-    if all(message["role"] != "assistant" for message in given):
+    if all(message["role"] != "assistant" for message in told):
         return False
-    has_same_opening = bool(known) and blocks_of(given[0]["content"]) == blocks_of(known[0]["content"])
-    return has_same_opening or not marks(given).isdisjoint(marks(known))
+    has_same_opening = bool(known) and blocks_of(told[0]["content"]) == blocks_of(known[0]["content"])
+    return has_same_opening or not marks(told).isdisjoint(marks(known))
 
 
 def resumed(
@@ -145,6 +153,7 @@ def resumed(
     _check_resumable(letter, state, loaded)
     if "messages" in host.request:
         raise TypeError("resume takes no messages: to add one, pass the state to run as previous=")
+    output = host.request.pop("output", None)
     host.request = resumed_with(letter["request"], letter["system"], plain_request(host.request))
     host.context = {**letter["context"], **(host.context or {})}
     answers = _answers(letter, resumption.approvals or {})
@@ -155,14 +164,22 @@ def resumed(
         runner.journal.continue_chat(loaded)
     _keep_definitions(runner, letter)
 
+    _expect_output(runner, output, state.run.output_schema)
+
     async def begin() -> None:
         await runner.require_price()
-        is_waiting = len(answers) < len(state.questions)
+        findings = await runner.findings()
+        if letter["status"] == "completed" and not findings:
+            raise _has_completed(letter, state)
+        if state.questions:
+            _add_recorded(answers, await runtime.blocking(lambda: answers_to(shared.store.database.read, letter["id"])))
+        is_waiting = session.is_waiting(answers)
         if not is_waiting:
             session.resume(runner.context, grant)
             runner.configure()
-            for call_id, (approved, shown) in answers.items():
-                session.answered(call_id, approved, shown)
+            for finding in findings:
+                session.record(finding)
+            _tell_answers(session, answers)
             session.ready(has_grant=bool(grant))
         if is_waiting or (session.is_over and not state.questions):
             runner.conclude(letter)  # nothing has changed, so it stays unclaimed and can still be resumed
@@ -181,26 +198,60 @@ def _check_resumable(letter: Letter, state: State, loaded: chats.Loaded | None) 
         raise AlreadyResumed(f"the chat {state.name!r} is being run by another worker")
     if loaded and state.letter_id != letter["id"]:
         raise AlreadyResumed(f"the chat {letter.get('chat')!r} has gone on since {letter['id']}")
-    if letter["status"] != "completed":
-        return
+    if letter["status"] == "completed" and not letter["target"]:
+        raise _has_completed(letter, state)
+
+
+def _has_completed(letter: Letter, state: State) -> Exception:
+    advice = "settle its unknown write first" if letter["target"] else "to go on with it, pass its state as previous="
     if state.run.resumed_from:
-        raise AlreadyResumed(f"{letter['id']} was resumed already, and has completed")
-    raise ValueError("this run has completed: to go on with its conversation, pass the state as previous=")
+        return AlreadyResumed(f"{letter['id']} was resumed already, and has completed: {advice}")
+    return ValueError(f"this run has completed: {advice}")
 
 
-def _answers(letter: Letter, approvals: Mapping[str, bool]) -> dict[str, tuple[bool, str]]:
-    """Each answer, with the digest of the call that it is for."""
+def _answers(letter: Letter, approvals: Mapping[str, Approval]) -> dict[str, Given]:
     questions = {call["id"]: call for call in letter["pending"]["calls"]} if letter["pending"] else {}
     for call in questions.values():
         if call["digest"] != digest(call["tool"], call["input"]):
-            raise ValueError(f"the waiting call {call['id']} was edited in the state, so no answer can be given for it")
-    for call_id, approved in approvals.items():
-        if call_id not in questions:
-            waiting = ", ".join(questions) or "none"
-            raise ValueError(f"approvals names {call_id!r}, but the calls that wait are: {waiting}")
-        if not isinstance(approved, bool):  # or a form's "false" would approve
-            raise TypeError(f"approvals[{call_id!r}] must be True or False, not {approved!r}")
-    return {call_id: (approved, questions[call_id]["digest"]) for call_id, approved in approvals.items()}
+            raise ValueError(f"the waiting call {call['id']} was edited in the state: use Approve(input=...) for that")
+    for call_id in approvals.keys() - questions.keys():
+        raise ValueError(f"approvals names {call_id!r}, but the calls that wait are: {', '.join(questions) or 'none'}")
+    return {call_id: given(approval, f"approvals[{call_id!r}]") for call_id, approval in approvals.items()}
+
+
+def _add_recorded(answers: dict[str, Given], recorded: dict[str, Given]) -> None:
+    """An answer in the store came first, and its author was told that it stands."""
+    for call_id, first in recorded.items():
+        later = answers.get(call_id, first)
+        if later.approved != first.approved:
+            raise ValueError(f"{first.by or 'someone'} has answered otherwise for {call_id}, and that stands")
+        if later is first or later.input is None:
+            answers[call_id] = first
+
+
+def tell_answer(session: Session, question: PendingCall, answer: Given) -> None:
+    """Raises ValueError for an edited input that is invalid. That is the person's mistake, and not the model's."""
+    details = {"by": answer.by, "reason": answer.reason, "input": answer.input, "given_at": answer.at}
+    session.answered(question.id, answer.approved, question.digest, **details)
+    call = session.state.calls[question.id]
+    if call.is_edited and call.error:
+        raise ValueError(f"the edited input of {call.id} does not fit {call.tool}. {call.error.message}")
+
+
+def _tell_answers(session: Session, answers: dict[str, Given]) -> None:
+    for question in session.state.questions:
+        if question.id in answers:
+            tell_answer(session, question, answers[question.id])
+
+
+def _expect_output(runner: Runner, kind: Any, schema: Json | None = None) -> None:
+    """A run that is resumed without its type is still held to the schema that it began with."""
+    if kind is not None and (runner.request.get("output_config") or {}).get("format"):
+        raise TypeError("give either output= or a format in output_config=, not both")
+    if kind is not None:
+        runner.session.output = output_for(kind)
+    elif schema:
+        runner.session.output = Output(schema)
 
 
 def _keep_definitions(runner: Runner, letter: Letter) -> None:

@@ -20,8 +20,10 @@ from policyloop.loop.plain import as_sent, checked_reply, copied, plain, result_
 from policyloop.loop.runner import Host, Runner, Shared
 from policyloop.loop.runtime import SyncRuntime, drive
 from policyloop.loop.session import Session, new_state
+from policyloop.loop.start import tell_answer
 from policyloop.policy import Policy
 from policyloop.store import ChatBusy, chats
+from policyloop.store.answers import Approval, given
 
 T = TypeVar("T")
 
@@ -81,21 +83,24 @@ class StoredSession:
             drive(runner.require_price())
             runner.session.start(messages, runner.context, scope="framework")
             runner.configure()
+            for finding in drive(runner.findings()):
+                runner.session.record(finding)
+            notices = list(runner.session.state.run.notices)
             runner.session.ready()
-            return _next(runner)
+            return _next(runner, notices)
 
         self._step(end_earlier)
         return self._step(begin)
 
     def replied(self, reply: Any) -> Next:
         """Take the model's reply, an SDK `Message` or its JSON. A host that cannot see replies leaves this out."""
-        given = checked_reply(as_sent(reply) if hasattr(reply, "model_dump") else plain(reply))
+        taken = checked_reply(as_sent(reply) if hasattr(reply, "model_dump") else plain(reply))
 
         def take(runner: Runner) -> Next:
             session = _running(runner)
             if session.state.calls:
                 raise RuntimeError("the last turn is still open: call end_turn first")
-            session.replied(given)
+            session.replied(taken)
             if session.state.reply:
                 return Next("call", [copied(call.use()) for call in session.state.turn_calls()])
             return _next(runner)
@@ -139,15 +144,14 @@ class StoredSession:
 
         return self._step(take)
 
-    def answered(self, call_id: str, approval: bool) -> None:
-        if not isinstance(approval, bool):  # or a form's "false" would approve
-            raise TypeError(f"an approval must be True or False, not {approval!r}")
+    def answered(self, call_id: str, approval: Approval) -> None:
+        answer = given(approval)
 
         def take(runner: Runner) -> None:
             call = runner.session.state.calls.get(call_id)
             if call is None or call.question is None:
                 raise ValueError(f"the call {call_id} does not wait for a person")
-            runner.session.answered(call_id, approval, call.question.digest)
+            tell_answer(runner.session, call.question, answer)
 
         self._step(take)
 

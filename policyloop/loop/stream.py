@@ -5,8 +5,12 @@ from collections import defaultdict
 from typing import Any
 
 from policyloop.checks.content import Json
+from policyloop.loop.events import TextDelta, ThinkingDelta
 
 _PIECES = {"text_delta": "text", "thinking_delta": "thinking", "input_json_delta": "partial_json"}
+_DELTAS: dict[str, type[TextDelta] | type[ThinkingDelta]] = {"text": TextDelta, "thinking": ThinkingDelta}
+
+Delta = TextDelta | ThinkingDelta
 
 
 class Assembly:
@@ -21,14 +25,14 @@ class Assembly:
     def has_begun(self) -> bool:
         return bool(self._message)
 
-    def take(self, event: Json) -> str:
-        """Returns the text that the event adds, if any."""
+    def take(self, event: Json) -> Delta | None:
+        """Returns the text or thinking that the event adds, if any."""
         kind = event.get("type")
         if kind == "content_block_delta":
             delta, block = event["delta"], self._blocks[event["index"]]
             if key := _PIECES.get(delta["type"]):
                 self._pieces[event["index"], key].append(delta[key])
-                return str(delta[key]) if key == "text" else ""
+                return _DELTAS[key](str(delta[key])) if key in _DELTAS and delta[key] else None
             if delta["type"] == "citations_delta":
                 block["citations"] = [*(block.get("citations") or ()), delta["citation"]]
             elif delta["type"] in ("signature_delta", "compaction_delta"):
@@ -47,7 +51,7 @@ class Assembly:
             self._message["usage"] = {**(self._message.get("usage") or {}), **_given(event.get("usage") or {})}
         elif kind == "message_stop":
             self._is_whole = True
-        return ""
+        return None
 
     def _drop(self, index: int) -> None:
         """Leave out a block that was cut. The next block takes its index."""

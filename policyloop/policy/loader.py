@@ -15,6 +15,7 @@ from policyloop.policy.layers import Layers, baselines
 from policyloop.policy.lock import Lock
 from policyloop.policy.loosening import loosenings, under_locks
 from policyloop.policy.model import (
+    Approvals,
     Budget,
     ErrorWording,
     Mcp,
@@ -113,8 +114,10 @@ def _compiled(draft: Draft) -> Policy:
             retry=tuple(retry[name] for name in draft.classes(model["retry"]).value if name in retry),
             cache=model["cache"].value,
             max_mends=model["max_mends"].value,
+            fallback=tuple(model["fallback"].value),
             max_corrections=model["max_corrections"].value,
         ),
+        approvals=Approvals(**nest(layers.merged("approvals"))),
         recovery=Recovery(**nest(layers.merged("recovery"))),
         mcp=Mcp(**nest(layers.merged("mcp"))),
         errors=ErrorWording(**nest(layers.merged("errors"))),

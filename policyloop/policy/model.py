@@ -68,6 +68,7 @@ class Rule:
     mode: Literal["enforce", "shadow"] = "enforce"
     labels: tuple[str, ...] = ()  # for `label`
     sets: tuple[tuple[str, Program], ...] = ()  # for `rewrite`: each field's dotted path, and its new value
+    expires: float | None = None  # for `ask`
 
     @property
     def programs(self) -> list[Program]:
@@ -104,6 +105,13 @@ class ModelPolicy:
     cache: bool
     max_mends: int
     max_corrections: int
+    fallback: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Approvals:
+    expires: float
+    program_waits: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -219,6 +227,7 @@ class Policy:
     budget: Budget
     own_budget: frozenset[str]  # the [budget] keys that no built-in policy set
     model: ModelPolicy
+    approvals: Approvals
     recovery: Recovery
     mcp: Mcp
     errors: ErrorWording

@@ -64,7 +64,7 @@ def _rule(draft: Draft, place: Place, settings: dict[str, Setting]) -> Rule | No
         if action not in (None, "trip", "summarize"):
             message = f"`{action}` leaves no dead letter"
             draft.error(place.at("dlq"), "misplaced-key", message, "remove it, or trip or summarize", on_key=True)
-    for key, its_action in (("labels", "label"), ("set", "rewrite")):
+    for key, its_action in (("labels", "label"), ("set", "rewrite"), ("expires", "ask")):
         if key in values and action not in (None, its_action):
             draft.error(place.at(key), "misplaced-key", f"only `{its_action}` takes it", "remove it", on_key=True)
     sets = {
@@ -88,5 +88,17 @@ def _rule(draft: Draft, place: Place, settings: dict[str, Setting]) -> Rule | No
         return None
     mode, labels = values.get("mode", "enforce"), tuple(values.get("labels", ()))
     return Rule(
-        values["id"], values["on"], values["action"], tools, when, hint, reason, dlq, place, mode, labels, compiled
+        values["id"],
+        values["on"],
+        values["action"],
+        tools,
+        when,
+        hint,
+        reason,
+        dlq,
+        place,
+        mode,
+        labels,
+        compiled,
+        values.get("expires"),
     )

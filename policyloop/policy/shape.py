@@ -141,7 +141,13 @@ class Model(TypedDict, total=False):
     retry: Classes
     cache: Annotated[bool, _about("Use prompt caching once a run goes past its first turn.")]
     max_mends: Annotated[Count, _about("Times in a row that a request which the API refuses is mended and sent again.")]
+    fallback: Annotated[list[Name], _about("Models to go on with, in order, once the retries are spent.")]
     max_corrections: Annotated[Count, _about("How often in a run a final reply may be sent back to the model.")]
+
+
+class Approvals(TypedDict, total=False):
+    expires: Annotated[Duration, _about("How long a question can be approved, unless its rule says.")]
+    program_waits: Annotated[Duration, _about("The same, for a call made by a program in the API's container.")]
 
 
 class Recovery(TypedDict, total=False):
@@ -253,6 +259,7 @@ class Rule(TypedDict, total=False):
     mode: Annotated[Literal["enforce", "shadow"], _about("A shadow rule is recorded, and changes nothing.")]
     labels: Annotated[list[Name], Field(min_length=1), _about("For `label`: the labels that join run.labels.")]
     set: Annotated[dict[str, str], Field(min_length=1), _about("For `rewrite`: CEL for each input field to set.")]
+    expires: Annotated[Duration, _about("For `ask`: how long the question can be approved.")]
     hint: Annotated[Name, _about("The name of a text in [hints], for the model.")]
     reason: Annotated[str, _about("A sentence for the outcome and the logs.")]
     dlq: Target
@@ -282,6 +289,7 @@ class PolicyFile(TypedDict, total=False):
     ]
     budget: Annotated[Budget, _about("Limits that hold whatever the rules say.")]
     model: Annotated[Model, _about("Requests to the model.")]
+    approvals: Annotated[Approvals, _about("Calls that wait for a person.")]
     recovery: Annotated[Recovery, _about("Runs whose process dies.")]
     mcp: Annotated[Mcp, _about("Tools of MCP servers.")]
     errors: Annotated[Errors, _about("The words in a plain error that leave a write's outcome unknown.")]

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from policyloop.store.drivers import WAIT, Driver, SQLite, driver_for
-from policyloop.store.errors import AlreadyResumed, ChatBusy, StoreError
+from policyloop.store.errors import AlreadyResumed, CannotAnswer, ChatBusy, StoreError
 from policyloop.store.schema import FORMAT, MIGRATIONS
 from policyloop.store.urls import describe, redact
 
@@ -108,7 +108,7 @@ class Database:
         while True:
             try:
                 return self._attempt(work)
-            except (StoreError, AlreadyResumed, ChatBusy):
+            except (StoreError, AlreadyResumed, CannotAnswer, ChatBusy):
                 raise
             except Exception as error:
                 # A connection that a firewall dropped while it lay idle fails slowly, and so will the other idle ones.

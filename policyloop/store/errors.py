@@ -18,6 +18,10 @@ class ChatBusy(Exception):
     """Another message of this chat is under way. Nothing was run or stored."""
 
 
+class CannotAnswer(ValueError):
+    """The letter takes no such answer or finding now."""
+
+
 class NoSuchLetter(KeyError):
     def __str__(self) -> str:
         return str(self.args[0])  # KeyError would put it in quotes

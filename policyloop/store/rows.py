@@ -164,7 +164,13 @@ def erase(letter_id: str, *, keep_id: bool) -> list[Statement]:
     """Remove a letter. Where copies may be about, its bare id stays, so that none of them can be resumed."""
     change = f"UPDATE policyloop_letters SET {_PURGED}" if keep_id else "DELETE FROM policyloop_letters"
     body = "DELETE FROM policyloop_bodies WHERE id = ?"
-    return [(f"{change} WHERE id = ?", (letter_id,)), (body, (letter_id,)), pages.erase(letter_id)]
+    answers = "DELETE FROM policyloop_answers WHERE subject = ?"
+    return [
+        (f"{change} WHERE id = ?", (letter_id,)),
+        (body, (letter_id,)),
+        (answers, (letter_id,)),
+        pages.erase(letter_id),
+    ]
 
 
 def erase_live(letter_id: str) -> list[Statement]:

@@ -23,6 +23,7 @@ MIGRATIONS: dict[int, tuple[str, ...]] = {
     2: (
         # A live run has a row among the letters, hidden by its lease. It has pages in place of a body.
         "ALTER TABLE policyloop_letters ADD COLUMN chat TEXT",
+        "ALTER TABLE policyloop_letters ADD COLUMN is_answered INTEGER NOT NULL DEFAULT 0",
         "CREATE INDEX policyloop_by_chat ON policyloop_letters (chat) WHERE chat IS NOT NULL",
         """CREATE TABLE policyloop_pages (
             journal TEXT NOT NULL, number BIGINT NOT NULL, holder TEXT NOT NULL, body BYTES NOT NULL,
@@ -30,6 +31,10 @@ MIGRATIONS: dict[int, tuple[str, ...]] = {
         # Page -1 of a stored chat is its state as it was before page `snapshot`.
         """CREATE TABLE policyloop_chats (
             name TEXT PRIMARY KEY, updated_at DOUBLE PRECISION NOT NULL, snapshot BIGINT NOT NULL DEFAULT 0)""",
+        # The subject of an answer is its letter, and that of a finding about a write is its chat.
+        """CREATE TABLE policyloop_answers (
+            subject TEXT NOT NULL, item TEXT NOT NULL, given_at DOUBLE PRECISION NOT NULL, body TEXT NOT NULL,
+            PRIMARY KEY (subject, item))""",
         """CREATE TABLE policyloop_writes (
             chat TEXT NOT NULL, digest TEXT NOT NULL, number BIGINT NOT NULL, status TEXT NOT NULL,
             made_at DOUBLE PRECISION NOT NULL, ends_by DOUBLE PRECISION NOT NULL,

@@ -68,6 +68,7 @@ class Listing(NamedTuple):
     nested: bool  # a sub-agent's, a framework's or the MCP proxy's
     is_copy: bool  # delivered here from another store
     context: dict[str, str]
+    is_answered: bool  # a pause whose every question has an answer in the store
 
 
 def _column(name: str) -> str:
@@ -78,7 +79,7 @@ def _listing(row: Row) -> Listing:
     values = dict(zip(Listing._fields, row, strict=True))
     for name in ("rule", "tool", "policy", "reason", "note", "delivery_error"):
         values[name] = unescape(values[name])
-    for name in ("unknown_write", "nested", "is_copy"):
+    for name in ("unknown_write", "nested", "is_copy", "is_answered"):
         values[name] = bool(values[name])
     values["context"] = context_of(values["context"])
     return Listing(**values)

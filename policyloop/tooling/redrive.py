@@ -17,7 +17,7 @@ from policyloop.store.letter import DEMO_POLICY
 from policyloop.store.triage import Filter, Listing, find
 
 FAILURES = ("tripped", "summarized", "truncated", "over_budget", "error")
-_UNSETTLED = "the run has completed, and its letter stays open: a write may or may not have taken effect"
+_UNSETTLED = "the run has completed, and its letter stays open until its unknown write is settled: see dlq settle"
 _CONTRACT = "the function must return the outcome of engine.resume(client, letter, tools=...)"
 
 
@@ -28,13 +28,17 @@ class Result(NamedTuple):
     next_id: str | None = None
 
 
+def is_due(one: Listing) -> bool:
+    return one.state == "open" or (one.state == "paused" and one.is_answered)
+
+
 def reason_to_skip(one: Listing, *, unknown_writes: bool, nested: bool, copies: bool) -> str | None:
-    if one.state != "open":
+    if not is_due(one):
         return f"it is {one.state}"
     if one.policy == DEMO_POLICY:
         return "the demo left it"
     if one.unknown_write and not unknown_writes:
-        return "a write may have taken effect: check it, then use --include-unknown-writes"
+        return "a write may have taken effect: check it, then use dlq settle, or else --include-unknown-writes"
     if one.nested and not nested:
         return "its parent run, framework or MCP host may have done the work: check that, then use --include-nested"
     if one.is_copy and not copies:
@@ -125,7 +129,7 @@ class Redrive:
         letter = self._store.get(letter_id)
         if letter["created_at"] != listed.created_at:  # and so it may have an unknown write by now
             return Result(letter_id, "taken", "its run has gone on since it was listed")
-        if letter["status"] == "completed":
+        if letter["status"] == "completed" and listed.unknown_write:
             return Result(letter_id, "unsettled", _UNSETTLED)
         if not self._wait_for_turn():
             return None
@@ -151,7 +155,7 @@ class Redrive:
         return Result(letter_id, outcome.status, f"{outcome.rule}: {outcome.reason}", next_id)
 
     def _is_open(self, letter_id: str) -> bool:
-        return bool(find(self._store, Filter(id=[letter_id], state=["open"])))
+        return any(map(is_due, find(self._store, Filter(id=[letter_id]))))
 
     def _wait_for_turn(self) -> bool:
         with self._lock:

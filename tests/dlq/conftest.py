@@ -42,7 +42,7 @@ def dlq():
 
     def run(*arguments, code=0):
         result = CliRunner().invoke(main, ["dlq", *map(str, arguments)], catch_exceptions=False)
-        assert result.exit_code == code, result.output
+        assert code in (None, result.exit_code), result.output
         return result
 
     run.json = lambda *arguments, code=0: json.loads(run(*arguments, "--output-format", "json", code=code).stdout)

@@ -3,6 +3,7 @@
 import json
 import sqlite3
 from contextlib import closing
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
@@ -26,7 +27,8 @@ def folder(request):
 
 @pytest.fixture
 def engine(folder):
-    with Engine.from_file(folder / "policy.toml", clock=VirtualClock()) as engine:
+    written = datetime.fromtimestamp(read(folder / "paused.json")["created_at"], UTC)  # or its question would expire
+    with Engine.from_file(folder / "policy.toml", clock=VirtualClock(written)) as engine:
         yield engine
 
 

@@ -76,7 +76,7 @@ def test_an_approval_holds_for_that_input_and_that_call_only(run):
     altered["pending"]["content"][0]["input"]["amount"] = 9900
     assert run.resume(altered, [], shop.tools, ASK, approvals=YES).pending[0].input["amount"] == 9900
     state = run([CHARGE], shop.tools, ASK).state
-    assert run.resume(state, [CHARGE], shop.tools, ASK, approvals=YES).status == "paused"
+    assert run.resume(state, [{**CHARGE, "input": {"amount": 1300}}], shop.tools, ASK, approvals=YES).pending
     assert shop.charges == [1200]
 
 
