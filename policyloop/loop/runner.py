@@ -106,7 +106,7 @@ class Runner:
         self.session = Session(setup, state, runtime.clock, shared.breakers, parent)
         if shared.shadow:
             prices = Prices(shared.shadow.prices, host.provider, model, region)
-            self.session.shadow = _shadow(shared.shadow, prices, host.context)
+            self.session.shadow = _shadow(shared.shadow, prices, host)
         self.reporter = Reporter(self.session, host.on_event, runtime, scrubber)
         self.journal = Journal(shared.store, self.session, self.reporter.warn, is_leased=is_leased)
         self.executor = Executor(self.session, runtime, self.reporter, self.journal, shared.slots, host.deps)
@@ -286,9 +286,9 @@ def _filters(
     return Scrubber(secrets, policy.redact), Redactor(secrets, policy.redact, policy.redact_named)
 
 
-def _shadow(policy: Policy, prices: Prices, context: Mapping[str, Any] | None) -> Shadow:
-    scrubber, redactor = _filters(policy, tuple(os.environ.items()))
-    return Shadow(Setup(policy, None, scrubber.text, prices, redactor.content), _plain_context(context))
+def _shadow(policy: Policy, prices: Prices, host: Host) -> Shadow:
+    scrubber, redactor = _filters(policy, tuple(os.environ.items()), host.secrets)
+    return Shadow(Setup(policy, None, scrubber.text, prices, redactor.content), _plain_context(host.context))
 
 
 def _plain_context(context: Mapping[str, Any] | None) -> Any:
