@@ -2,13 +2,13 @@
 
 from policyloop.core import events
 from policyloop.core.breaker import Breakers
-from policyloop.core.call import INTERRUPTED, MAY_HAVE_LANDED, NEVER_BEGAN, Call
+from policyloop.core.call import INTERRUPTED, MAY_HAVE_LANDED, NEVER_BEGAN, Call, interrupted
 from policyloop.core.decision import ENDINGS, Decision, PendingCall, Status, Stop
 from policyloop.core.results import WITHHELD
 from policyloop.core.server_calls import unenforceable
 from policyloop.core.setup import Bindings, Setup, Signature, Trace
 from policyloop.core.state import State
-from policyloop.core.transcript import calls_in_doubt
+from policyloop.core.transcript import acceptable, calls_in_doubt, says_unknown
 from policyloop.core.usage import Charge, Price
 from policyloop.loop.session import Session, new_state
 
@@ -32,8 +32,11 @@ __all__ = [
     "Status",
     "Stop",
     "Trace",
+    "acceptable",
     "calls_in_doubt",
     "events",
+    "interrupted",
     "new_state",
+    "says_unknown",
     "unenforceable",
 ]

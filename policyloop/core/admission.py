@@ -270,7 +270,8 @@ def on_twin_found(ev: Evaluation, event: TwinFound) -> None:
     ev.add(Withdraw(call.id))
     if call.claim is None:
         return
-    if event.status == "running":
+    # A framework's claim is by call id, so only the memory can hold the same write under another id.
+    if event.status == "running" and ev.run.scope != "framework":
         message = "Another run of this chat is making the same call, which may already have taken effect."
         _refuse(ev, call, Verdict("feedback", "engine.twin_write", message, hint="outcome-unknown"))
         return

@@ -99,6 +99,7 @@ def _learnt(state: State, event: events.Learnt) -> None:
     for past in event.calls:
         state.memory.remember(past)
     state.inherited_words += event.words
+    state.memory.labels = list(dict.fromkeys([*state.memory.labels, *event.labels]))
     if event.are_earlier:
         state.memory.hear_user()
 
@@ -118,6 +119,7 @@ def _spent(state: State, event: events.Spent) -> None:
 
 def _replied(state: State, event: events.Replied) -> None:
     state.run.failed_requests += 1  # until it is taken
+    state.run.reply_key = event.key
     if event.container:
         state.run.container_expires_at = event.container_expires_at
         given = state.request.get("container")
@@ -169,7 +171,7 @@ def _turn_ended(state: State, event: events.TurnEnded) -> None:
 
 
 def _host_said(state: State, event: events.HostSaid) -> None:
-    if event.content:
+    if event.content and event.is_users:
         state.prompts.append(len(state.messages))
     _append(state, "user", event.content)
 
@@ -296,6 +298,13 @@ def _remember(state: State, change: changes.Remember) -> None:
     state.memory.remember(change.past)
     if change.is_charged:
         _count(state.run, change.past.tool, 1)
+
+
+def _count_turn(state: State, change: changes.Count) -> None:
+    counts = state.run.counts
+    for call in change.calls:
+        counts.note(call, call.past(state.run.id, state.at))
+    counts.add(tally(counts, change.calls))
 
 
 def _hear_user(state: State, change: changes.HearUser) -> None:
@@ -538,6 +547,7 @@ _CHANGES: dict[type, Callable[[State, Any], None]] = {
     changes.Conclude: _conclude,
     changes.Hold: _hold,
     changes.Remember: _remember,
+    changes.Count: _count_turn,
     changes.HearUser: _hear_user,
     changes.Forget: _forget,
     changes.Read: _read,

@@ -9,12 +9,26 @@ from msgspec.structs import replace
 
 from policyloop.cel import CelError
 from policyloop.checks.content import Content, capped_content, text_of
+from policyloop.checks.credentials import REDACTED
 from policyloop.checks.fault import Fault
 from policyloop.checks.fingerprint import digest, value_at
 from policyloop.checks.violation import as_text
-from policyloop.core import budget, reading, results, turns, writes
+from policyloop.core import budget, results, turns, writes
 from policyloop.core.call import MAY_HAVE_LANDED, Call
-from policyloop.core.changes import Admit, Begin, Close, Drop, Fail, Label, Matched, Refuse, Settle, Succeed, Withdraw
+from policyloop.core.changes import (
+    Admit,
+    Begin,
+    Close,
+    Drop,
+    Fail,
+    Label,
+    Matched,
+    Refuse,
+    Remember,
+    Settle,
+    Succeed,
+    Withdraw,
+)
 from policyloop.core.events import AttemptDue, CallDeferred, CallDropped, CallEnded, HostAnswered, Raised, Returned
 from policyloop.core.rules import Evaluation
 from policyloop.core.setup import Bindings, Setup
@@ -194,16 +208,17 @@ def on_call_dropped(ev: Evaluation, event: CallDropped) -> None:
 
 def on_host_answered(ev: Evaluation, event: HostAnswered) -> None:
     told = event.call
-    if told.status != "not_run":
+    for other in told.others:
+        ev.add(Remember(other))
+    if told.has_run:
         ev.add(Admit(told.id))
         ev.add(Begin(told.id))
-        ev.add(Label(told.id, reading.labels_of(ev, ev.state.calls[told.id], told)))
-    if told.status == "ok":
-        ev.add(Succeed(told.id, told.content))
-    else:
+        ev.add(Label(told.id, told.labels or []))
+    if told.status != "ok":
         is_unknown = told.status == "unknown" and ev.state.calls[told.id].effect == "write"
         message = text_of(told.content) or "The call failed."
         error = ErrorFacts("timeout" if is_unknown and told.is_outage else "failed", message=message)
         error.outcome_unknown = is_unknown
         ev.add(Refuse(told.id, "skipped", error))  # the host's words stand as they are, and no rule is tried
-    ev.add(Settle(told.id))
+    elif told.labels is not None:
+        ev.add(Succeed(told.id, told.content, told.gist, is_redacted=REDACTED in text_of(told.content)))

@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from policyloop.checks.content import Content, Json
-from policyloop.core.call import Answer
+from policyloop.core.call import Answer, Call
 from policyloop.core.decision import Decision
 from policyloop.core.limit import Limit
 from policyloop.core.memory import Claim, Identity, Past
@@ -218,6 +218,12 @@ class Remember(_Change, frozen=True):
     is_charged: bool = False
 
 
+class Count(_Change, frozen=True):
+    """A turn from before a framework's pause counts towards loops."""
+
+    calls: list[Call]
+
+
 class HearUser(_Change, frozen=True):
     """A user's message came after the calls that are remembered so far."""
 
@@ -281,6 +287,7 @@ Change = (
     | Note
     | Settle
     | Remember
+    | Count
     | HearUser
     | Close
     | Drop

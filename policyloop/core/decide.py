@@ -32,7 +32,7 @@ journal is all that a replay needs.
 from collections.abc import Callable
 from typing import Any
 
-from policyloop.core import admission, attempts, budget, events, people, reading, replies, runs, turns
+from policyloop.core import admission, attempts, budget, events, people, reading, recall, replies, runs, turns
 from policyloop.core.changes import Change
 from policyloop.core.rules import Evaluation
 from policyloop.core.setup import Setup
@@ -43,7 +43,7 @@ _DECIDERS: dict[type, Callable[[Evaluation, Any], None]] = {
     events.RunStarted: runs.on_run_started,
     events.RunResumed: runs.on_run_resumed,
     events.RunReady: runs.on_run_ready,
-    events.Recalled: reading.on_recalled,
+    events.Recalled: recall.on_recalled,
     events.Spent: budget.on_spent,
     events.Replied: replies.on_replied,
     events.RequestFailed: replies.on_request_failed,

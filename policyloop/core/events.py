@@ -74,6 +74,11 @@ class Learnt(_Event, frozen=True):
     calls: list[Past]
     are_earlier: bool = False
     words: list[str] = []  # what people said to the parent
+    labels: list[str] = []  # a history that was trimmed no longer has the calls that brought them
+
+
+# A call that is "refused" counts as a failure though it never ran, and so does one that a person has "declined".
+ToldStatus = Literal["ok", "failed", "unknown", "refused", "declined", "not_run"]
 
 
 class Told(Struct, frozen=True, omit_defaults=True):
@@ -82,15 +87,22 @@ class Told(Struct, frozen=True, omit_defaults=True):
     id: str
     tool: str
     input: Any
-    status: Literal["ok", "failed", "unknown", "not_run"]
+    status: ToldStatus
     content: Content = ""
     is_outage: bool = True  # for an unknown outcome
     labels: list[str] | None = None  # None if the host has not kept them: then the policy is asked again
     at: float | None = None
+    gist: str = ""  # tells a new result or error from a repeated one
+    others: list[Past] = []  # calls that no message shows: a sub-agent's, or a twin's
+    is_server: bool = False
+
+    @property
+    def has_run(self) -> bool:
+        return self.status in ("ok", "failed", "unknown")
 
 
 class Recalled(_Event, frozen=True):
-    """Calls found in a history that came with no state. Those that are not `earlier` belong to this run."""
+    """Calls found in a history that came with no state. Unless they are `earlier`, they are one turn of this run."""
 
     calls: list[Told]
     are_earlier: bool = False
@@ -116,6 +128,8 @@ class Replied(_Event, frozen=True):
     is_mendable: bool = False  # the request was ours, so we could send another
     container_expires_at: float | None = None
     output_problem: str = ""  # why its text is not of the type that the caller asked for
+    key: str = ""  # a framework's name for the reply, which is the same when it runs the calls again
+    server_calls: list[Told] = []  # where `content` leaves them out
     # The rest is filled in for the trace.
     mend: Json | None = None
     message: int | None = None  # its index among the messages, if it is to join them
@@ -228,7 +242,7 @@ class CallDropped(_Event, frozen=True):
 
 
 class HostAnswered(_Event, frozen=True):
-    """The host answered a call of the turn without asking us."""
+    """The host answered a call of the turn without asking us. A result that is new to us follows as `Returned`."""
 
     call: Told
 
@@ -237,6 +251,7 @@ class HostSaid(_Event, frozen=True):
     """The host added a message of its own in mid-run."""
 
     content: list[Json]
+    is_users: bool = True
 
 
 class TurnEnded(_Event, frozen=True):
@@ -250,6 +265,7 @@ class HostEnded(_Event, frozen=True):
     """A framework has ended the run, or paused it."""
 
     is_paused: bool = False
+    answer: str | None = None  # one that was in no final reply, such as a structured one. It may be sent back
 
 
 class Interrupted(_Event, frozen=True):

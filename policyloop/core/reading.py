@@ -4,16 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from policyloop.cel.spelling import nearest
-from policyloop.checks.content import text_of
-from policyloop.checks.credentials import REDACTED
 from policyloop.checks.schema_defaults import filled
 from policyloop.checks.violation import Violation, as_json
 from policyloop.core import writes
 from policyloop.core.call import Call
-from policyloop.core.changes import HearUser, Read, Remember
-from policyloop.core.events import CallAdded, Recalled, Told
-from policyloop.core.memory import Past
-from policyloop.core.results import facts_of
+from policyloop.core.changes import Read
+from policyloop.core.events import CallAdded
 from policyloop.core.rules import Evaluation
 from policyloop.policy import ToolPolicy
 from policyloop.policy.variables import ErrorFacts, ErrorKind
@@ -33,7 +29,7 @@ def read(ev: Evaluation, call_id: str, tool: str, written: Any, known_errors: Se
     message, hint = _NOT_RUN.get(stop_reason, ("", ""))
     if message:
         errors = [ErrorFacts("invalid_input", message=message)]
-        call = _described(ev, call_id, tool, written)
+        call = described(ev, call_id, tool, written)
         call.fingerprint = writes.fingerprint_of(ev, call, ev.setup.policy_of(tool))
     else:
         call, errors = understood(ev, call_id, tool, written)
@@ -45,7 +41,7 @@ def read(ev: Evaluation, call_id: str, tool: str, written: Any, known_errors: Se
 
 def understood(ev: Evaluation, call_id: str, tool: str, written: Any) -> tuple[Call, list[ErrorFacts]]:
     """A call with this input, and one error for each way in which it is invalid."""
-    call, policy = _described(ev, call_id, tool, written), ev.setup.policy_of(tool)
+    call, policy = described(ev, call_id, tool, written), ev.setup.policy_of(tool)
     errors = _validate(ev, call, policy)
     call.fingerprint = writes.fingerprint_of(ev, call, policy)
     if call.effect != "read" and not errors:
@@ -53,7 +49,7 @@ def understood(ev: Evaluation, call_id: str, tool: str, written: Any) -> tuple[C
     return call, errors
 
 
-def _described(ev: Evaluation, call_id: str, tool: str, written: Any) -> Call:
+def described(ev: Evaluation, call_id: str, tool: str, written: Any) -> Call:
     policy = ev.setup.policy_of(tool)
     # Where a host calls a server directly, the server's word that a tool only reads is as good as a telling name.
     is_said_to_read = ev.run.scope == "calls" and ev.setup.signature(tool).claimed_effect == "read"
@@ -134,41 +130,3 @@ def on_call_added(ev: Evaluation, event: CallAdded) -> None:
     if event.is_listed and ev.state.begins_turn(event.call_id):
         ev.turn += 1
     read(ev, event.call_id, event.tool, event.input, event.invalid.get(event.call_id, ()))
-
-
-def on_recalled(ev: Evaluation, event: Recalled) -> None:
-    for told in event.calls:
-        is_charged = not event.are_earlier and told.status != "not_run"
-        ev.add(Remember(_past(ev, told, "" if event.are_earlier else ev.run.id), is_charged))
-    if event.are_earlier:
-        ev.add(HearUser())
-
-
-def _past(ev: Evaluation, told: Told, run_id: str) -> Past:
-    policy = ev.setup.policy_of(told.tool)
-    call = _described(ev, told.id, told.tool, told.input)
-    call.attempt = int(told.status != "not_run")
-    if isinstance(told.input, dict):
-        defaults = ev.setup.signature(told.tool).defaults
-        call.given = told.input
-        call.input = filled(told.input, defaults, defaults) if defaults else told.input
-    if told.status == "ok":
-        call.status, call.content = "ok", told.content
-        call.is_redacted = REDACTED in text_of(told.content)
-    elif told.status == "unknown":
-        call.error = ErrorFacts("timeout" if told.is_outage else "failed", outcome_unknown=policy.effect == "write")
-    if policy.effect != "read" and told.status in ("ok", "unknown"):
-        # A failure to evaluate the fingerprint was recorded when the call was made.
-        call.fingerprint = writes.fingerprint_of(Evaluation(ev.setup, ev.state, ev.at), call, policy)
-        call.identity = writes.identity_of(ev, call, policy)
-    call.labels += labels_of(ev, call, told)
-    return call.past(run_id, ev.at if told.at is None else told.at)
-
-
-def labels_of(ev: Evaluation, call: Call, told: Told) -> list[str]:
-    """The labels that rules gave a result. If its host has not kept them, the rules are tried again."""
-    rules = [rule for rule in ev.setup.policy_of(call.tool).result_rules if rule.action == "label"]
-    if told.labels is not None or told.status != "ok" or not rules:
-        return told.labels or []
-    bindings = ev.about_call(call, result=facts_of(told.content))
-    return [label for rule in rules if ev.match(rule, bindings) for label in rule.labels]

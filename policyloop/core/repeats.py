@@ -88,9 +88,15 @@ def tally(counts: Counts, calls: Sequence[Call]) -> Tally:
     errors = {}
     for call in failed:
         if call.error and not any(other.tool == call.tool for other in succeeded):
-            key = digest(call.tool, call.error.kind, _essence(call.error))[:24]
+            key = error_key(call)
             errors[key] = counts.errors.get(key, 0) + 1
     return Tally(progress, failures, successes, errors, 0 if succeeded else counts.failed_turns + 1)
+
+
+def error_key(call: Call) -> str:
+    """The same for two calls of a tool that fail alike. A call that was recalled brings its own."""
+    assert call.error
+    return call.novelty or digest(call.tool, call.error.kind, _essence(call.error))[:24]
 
 
 def _essence(error: ErrorFacts) -> str:

@@ -44,7 +44,7 @@ def on_replied(ev: Evaluation, event: Replied) -> None:
         return
     ev.turn += 1
     ev.add(Take(content, reason))
-    server_calls.take_in(ev, content)
+    server_calls.take_in(ev, content, event.server_calls)
     if has_calls and reason in ("tool_use", "max_tokens", *_FINAL):
         return  # the turn stays open for its calls
     ev.add(Close(unanswered=f"The call was not run, because the reply stopped with {reason}." if has_calls else ""))
@@ -52,12 +52,12 @@ def on_replied(ev: Evaluation, event: Replied) -> None:
         return
     if reason in _FINAL:
         _finish(ev, reason, text, event.output_problem)
-    elif _ENDS.get(reason, ("trip",))[0] == "trip" or _passes(ev, text, may_correct=False):
+    elif _ENDS.get(reason, ("trip",))[0] == "trip" or passes(ev, text, may_correct=False):
         _end(ev, reason, text)
 
 
 def _take_summary(ev: Evaluation, content: list[Json], reason: str, text: str) -> None:
-    if text.strip() and reason in (*_FINAL, "max_tokens") and _passes(ev, text, may_correct=False):
+    if text.strip() and reason in (*_FINAL, "max_tokens") and passes(ev, text, may_correct=False):
         ev.add(Take(content, reason, is_summary=True))
         ev.add(Close())
         ev.add(Conclude(text))
@@ -87,11 +87,11 @@ def _finish(ev: Evaluation, reason: str, text: str, output_problem: str) -> None
         if not text:
             ev.decide("summarize", "model.empty_reply", why)
             return
-    if _passes(ev, text, may_correct=True):
+    if passes(ev, text, may_correct=True):
         _end(ev, reason, text)
 
 
-def _passes(ev: Evaluation, text: str, *, may_correct: bool) -> bool:
+def passes(ev: Evaluation, text: str, *, may_correct: bool) -> bool:
     """Try the `finish` rules on an answer. One that they refuse is sent back, or else never reaches the user."""
     if not (ev.policy.finish_rules or ev.policy.shadow_rules):
         return True

@@ -8,7 +8,7 @@ from policyloop.core.apply import apply_change
 from policyloop.core.changes import Abort, Change, Close, Decided, End, Extend, Instruct, Settle, Withdraw
 from policyloop.core.decision import Action, Decision
 from policyloop.core.events import HostEnded, Interrupted, RunReady, RunResumed, RunStarted
-from policyloop.core.replies import is_mistake
+from policyloop.core.replies import is_mistake, passes
 from policyloop.core.rules import Evaluation
 from policyloop.core.state import State
 from policyloop.policy import Policy
@@ -107,7 +107,11 @@ def _as_before(stopped: Decision) -> Action:
 
 def on_host_ended(ev: Evaluation, event: HostEnded) -> None:
     if not event.is_paused:
-        if not ev.ending:
+        if ev.ending:
+            return
+        if event.answer is not None:
+            ev.add(Close())  # a correction must follow the turn's results
+        if event.answer is None or passes(ev, event.answer, may_correct=True):
             ev.decide("complete", "engine.finished", "The framework ended the run.")
         return
     for call in ev.state.calls.values():

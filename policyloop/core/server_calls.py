@@ -9,6 +9,7 @@ from policyloop.checks.content import SERVER_CALLS, Json
 from policyloop.core import results
 from policyloop.core.call import Call
 from policyloop.core.changes import Remember
+from policyloop.core.events import Told
 from policyloop.core.rules import STOPS, Evaluation
 from policyloop.policy import Policy, Rule
 from policyloop.policy.source import Place
@@ -53,8 +54,11 @@ def _names(rule: Rule, tool: str) -> bool:
     return any(f"== {quote}{tool}{quote}" in " ".join(source.replace("==", " == ").split()) for quote in "\"'")
 
 
-def take_in(ev: Evaluation, content: list[Json]) -> None:
+def take_in(ev: Evaluation, content: list[Json], told: list[Told]) -> None:
     """Remember each server call whose result is in a reply. The call itself may be in an earlier one."""
+    for call in told:
+        outcome = {"content": call.content, "is_error": call.status != "ok"}
+        _remember(ev, {"id": call.id, "name": call.tool, "input": call.input}, outcome)
     for block in content:
         use = _use_of(ev, content, block["tool_use_id"]) if "tool_use_id" in block else None
         if use:
@@ -86,7 +90,8 @@ def _remember(ev: Evaluation, use: Json, result: Json) -> None:
         ev.decide("trip", "engine.server_tool", f"In the policy, {why_not(part.what, name)}", call)
     rules = [rule for rule in policy.result_rules if rule.action in ("label", *STOPS)]
     if rules or policy.shadow_rules or ev.policy.reads_results:
-        call.content = json.dumps(_readable(body), ensure_ascii=False)[:_MAX_RESULT_CHARS]
+        text = body if isinstance(body, str) else json.dumps(_readable(body), ensure_ascii=False)
+        call.content = text[:_MAX_RESULT_CHARS]
     bindings = ev.about_call(call, result=results.facts_of(call.content))
     ev.shadow(policy.shadow_rules, "tool_result", bindings, call)
     for rule in rules:

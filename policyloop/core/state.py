@@ -37,6 +37,7 @@ class Run(Struct, kw_only=True, omit_defaults=True):
     first_message: int = 0  # the index of its first reply among the messages
     first_call: int = 0  # the index of its first call in the history
     claims_writes: bool = False
+    reply_key: str = ""  # a framework's name for the latest reply
     letter_id: str = ""  # the id of the letter or pause that it would leave now
     first_letter_id: str = ""
     unchecked_letter_id: str = ""  # of a letter that was resumed though it has an unknown write

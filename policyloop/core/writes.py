@@ -227,8 +227,8 @@ def claim_for(ev: Evaluation, call: Call, policy: ToolPolicy) -> Claim | None:
     # Two branches hear the model word a call in two ways, so the loose key is the one that they share.
     parts = [ev.state.chat_id, call.identity.loose or _narrowest(call.identity, policy)]
     if ev.run.scope == "framework":
-        # A framework may trim the history by which writes are counted. What it reruns has the same call id.
-        parts.append(call.id)
+        # A framework may trim the history by which writes are counted. What it reruns has the same ids.
+        parts += [ev.run.reply_key, call.id]
     key = digest(*parts)[:_KEY_CHARS]
     return Claim(key, ev.state.memory.claims.get(key, 0), only_in_doubt)
 

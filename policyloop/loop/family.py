@@ -106,8 +106,9 @@ class ParentLink:
         child = self._child
         news = [replace(past, is_inherited=True) for past in self._news(calls, child)]
         words = list(said_by_people(self._parent.state)) if are_earlier and child.reads_results else []
-        if news or words:
-            child.append(events.Learnt(child.now(), news, are_earlier, words))
+        labels = list(self._parent.state.memory.labels) if are_earlier else []
+        if news or words or labels:
+            child.append(events.Learnt(child.now(), news, are_earlier, words, labels))
 
     def _tell_parent(self, calls: list[Past]) -> None:
         news = self._news(calls, self._parent)

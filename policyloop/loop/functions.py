@@ -115,7 +115,7 @@ class Function:
 
     def violations(self, input: Json) -> list[Violation]:
         """What the validators of the function's types say against an input. The function is not called."""
-        return _violations(lambda: self.arguments(input))
+        return violations_in(lambda: self.arguments(input))
 
 
 def call_violations(fn: Callable[..., Any], input: Json) -> list[Violation]:
@@ -124,10 +124,10 @@ def call_violations(fn: Callable[..., Any], input: Json) -> list[Violation]:
         stand_in = pydantic.validate_call(wraps(fn)(lambda *arguments, **keywords: None))
     except (pydantic.PydanticUserError, NameError):  # a type that only the function's own scope knows
         return []
-    return _violations(lambda: stand_in(**input))
+    return violations_in(lambda: stand_in(**input))
 
 
-def _violations(validate: Callable[[], object]) -> list[Violation]:
+def violations_in(validate: Callable[[], object]) -> list[Violation]:
     try:
         validate()
     except pydantic.ValidationError as error:

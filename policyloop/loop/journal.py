@@ -54,6 +54,11 @@ class Journal:
     def is_in_use(self) -> bool:
         return self._lease is not None
 
+    @property
+    def is_open(self) -> bool:
+        """Whether there is anything to `discard`."""
+        return self._is_open
+
     def is_latest(self) -> bool:
         """Whether nobody else has added to the stored chat since it was read."""
         lease = self._leased()
@@ -227,10 +232,11 @@ class Journal:
         return bool(letter["target"]) or (letter["status"] == "paused" and self._session.state.run.scope == "loop")
 
     def _has_claims_to_erase(self, letter: Letter) -> bool:
-        """Sub-agents claim their writes, in case their parent dies. Once it has completed, nothing can repeat them."""
+        """Sub-agents and frameworks claim their writes in case a run dies. Once it completes, none can repeat them."""
         session = self._session
         is_clean = letter["status"] == "completed" and not letter["target"]
-        if not (is_clean and session.has_sub_agents) or session.link or self.keeps_claims:
+        may_have_claims = session.has_sub_agents or session.state.run.scope == "framework"
+        if not (is_clean and may_have_claims) or session.link or self.keeps_claims:
             return False
         return any(past.claim for past in session.state.memory.history)
 

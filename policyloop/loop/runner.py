@@ -95,11 +95,12 @@ class Runner:
         self._host = host
         self._ending = threading.RLock()
         self._is_announced = False
-        self._task: asyncio.Task[Any] | None = None
+        self._task: weakref.ref[asyncio.Task[Any]] | None = None  # weak, or it would keep a framework's graph alive
 
         parent = current_parent()
+        has_chosen_id = state is not None and not state.run.id
         state = state or new_state()
-        if parent and not state.memory.history and not state.name:
+        if parent and not state.memory.history and not state.name and not has_chosen_id:
             state.chat_id = parent.session.state.chat_id  # so that they share idempotency keys and claims
         scrubber, redactor = _filters(policy, tuple(os.environ.items()), host.secrets)
         setup = Setup(policy, self.toolbox.signatures, scrubber.text, self._prices, redactor.content)
@@ -157,8 +158,8 @@ class Runner:
     def begin(self) -> None:
         """From here on, a run that an exception leaves is stored."""
         self.has_begun = True
-        if self.runtime.is_async:
-            self._task = asyncio.current_task()
+        task = asyncio.current_task() if self.runtime.is_async else None
+        self._task = weakref.ref(task) if task else None
         self._shared.running.add(self)
 
     async def prepare(self) -> bool:
@@ -232,7 +233,7 @@ class Runner:
         """Store a run that an exception is about to leave. The exception then carries its outcome."""
         self.reporter.patience = _LAST_WORDS_SECONDS
         if isinstance(error, GeneratorExit):  # the coroutine is being closed, and may await nothing
-            self.runtime, self.reporter.listener = SyncRuntime(self.runtime.clock), None
+            self.detach()
         if self.has_begun:
             self._interrupt(error)
         if not self.has_begun or self.session.state.run.is_aborted:
@@ -250,9 +251,14 @@ class Runner:
             elif self.outcome.dead_letter_error:
                 error.add_note("policyloop could not store the run. It is this exception's policyloop_outcome")
 
+    def detach(self) -> None:
+        """Go on without the event loop, and without the listener, which belongs to it."""
+        self.runtime, self.reporter.listener = SyncRuntime(self.runtime.clock), None
+
     @property
     def is_cancelled(self) -> bool:
-        return self.session.is_abandoned or bool(self._task and self._task.cancelling())
+        task = self._task() if self._task else None
+        return self.session.is_abandoned or bool(task and task.cancelling())
 
     def store_cancelled(self) -> None:
         """Store a cancelled run without its event loop, which may never run again. This blocks."""

@@ -21,6 +21,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from policyloop.checks.classify import classify
 from policyloop.checks.content import Content, Json, text_of
 from policyloop.checks.fault import Fault
@@ -29,10 +31,13 @@ from policyloop.core.apply import apply
 from policyloop.core.attempts import cleaned, error_facts
 from policyloop.core.breaker import Breakers
 from policyloop.core.call import INTERRUPTED, Call
-from policyloop.core.changes import Ask, Change, Decided, Instruct, Note, Take
+from policyloop.core.changes import Ask, Change, Decided, Instruct, Note, Succeed, Take
 from policyloop.core.decide import decide
 from policyloop.core.decision import Decision, PendingCall, Stop
 from policyloop.core.events import Event, Scope, Told
+from policyloop.core.memory import Past
+from policyloop.core.recall import told_of
+from policyloop.core.results import WITHHELD
 from policyloop.core.serialiser import Entry
 from policyloop.core.setup import Setup
 from policyloop.core.shadow import Shadow
@@ -181,6 +186,10 @@ class Session:
         if calls:
             self.record(events.Recalled(self.now(), calls, are_earlier))
 
+    def recall_labels(self, labels: list[str]) -> None:
+        if not set(labels) <= set(self.state.memory.labels):
+            self.record(events.Learnt(self.now(), [], labels=labels))
+
     def ready(self, *, has_grant: bool = False) -> None:
         self.record(events.RunReady(self.now(), has_grant, self.output.instruction if self.output else ""))
         if self.state.reply and not self.is_over:
@@ -193,14 +202,26 @@ class Session:
         made, context_tokens = charges(reply)
         self.record(events.Spent(self.now(), made, context_tokens, own_turns=turns))
 
-    def replied(self, reply: Json, *, is_mendable: bool = False) -> float:
+    def replied(
+        self, reply: Json, *, is_mendable: bool = False, key: str = "", server_calls: Sequence[Told] = ()
+    ) -> float:
         """Take the model's reply. Returns the seconds to wait before asking again, if it could not be used."""
         self.spent(reply)
         container, reason, problem = reply.get("container") or {}, reply.get("stop_reason"), ""
         if self.output and reason in ("end_turn", "stop_sequence"):
             problem = self.setup.clean(self.output.problem(text_of(reply["content"], "")), _MAX_MODEL_ERROR_CHARS)
         container_id, expires_at = container.get("id") or "", _seconds(container.get("expires_at"))
-        event = events.Replied(self.now(), reason, reply["content"], container_id, is_mendable, expires_at, problem)
+        event = events.Replied(
+            self.now(),
+            reason,
+            reply["content"],
+            container_id,
+            is_mendable,
+            expires_at,
+            problem,
+            key,
+            list(server_calls),
+        )
         changes = self.record(event)
         if self.state.reply:
             self.record(events.TurnOpened(self.now()))
@@ -216,25 +237,30 @@ class Session:
     # Calls.
 
     def add_call(self, call_id: str, tool: str, input: Any, *, is_listed: bool = True) -> Call:
-        """A call as a host brings it. One that is known already is read again only if it has been edited."""
+        """A call as a host brings it. One that is known already is read again only if it or its tool is new."""
         with self.lock:
             known = self.state.calls.get(call_id)
-            if known is None or not (
-                known.is_settled or known.is_edited or (known.tool, known.written) == (tool, input)
-            ):
+            if known is None or self._must_read_again(known, tool, input):
                 is_listed = known.is_listed if known else is_listed
                 self.record(events.CallAdded(self.now(), call_id, tool, input, is_listed))
             return self.state.calls[call_id]
 
+    def _must_read_again(self, call: Call, tool: str, input: Any) -> bool:
+        if call.is_settled or call.is_edited:
+            return False
+        was_unknown = call.status == "invalid" and call.error is not None and call.error.kind == "unknown_tool"
+        return (call.tool, call.written) != (tool, input) or (was_unknown and tool in (self.setup.tools or ()))
+
     def question(self, call: Call) -> PendingCall | None:
         """What `admit` would ask a person now. Nothing is recorded."""
         with self.lock:
-            for change in decide(self.setup, self.state, events.CallDue(self.now(), call.id)):
-                if isinstance(change, Ask):
-                    return PendingCall(
-                        call.id, call.tool, call.input, change.rule, change.reason, call.digest, change.expires_at
-                    )
-        return None
+            event = events.CallDue(self.now(), call.id)
+            changes = decide(self.setup, self.state, event) if call.id in self.state.calls else []
+            if not any(isinstance(change, Ask) for change in changes):
+                return None
+            trial = self.state.fork()  # since the question is about the input as rules have rewritten it
+            apply(trial, event, changes)
+            return trial.calls[call.id].question
 
     def answered(self, call_id: str, approved: bool, digest: str, **details: Any) -> None:
         """`digest` is that of the question which the person saw. For the `details`, see `events.Answered`."""
@@ -304,16 +330,39 @@ class Session:
 
     # What a host that owns the loop does by itself.
 
-    def host_answered(self, call: Told) -> None:
-        known = self.state.calls.get(call.id)
-        if known and not known.is_settled:
-            self.record(events.HostAnswered(self.now(), call))
+    def host_answered(self, told: Told) -> None:
+        """A result with no `labels` is new to us, and is judged as any other. The host must then use `result()`."""
+        call = self.state.calls.get(told.id)
+        if call is None or call.is_settled:
+            return
+        if told.status == "declined":
+            self.answered(call.id, False, call.digest)
+        if told.status == "ok" and told.labels is None:
+            self.record(events.HostAnswered(self.now(), replace(told, content="")))
+            self.after_attempt(call, told.content)
+        else:
+            self.record(events.HostAnswered(self.now(), told))
+        self.end_call(call)
 
-    def host_said(self, content: list[Json]) -> None:
-        self.record(events.HostSaid(self.now(), content))
+    def host_said(self, content: list[Json], *, is_users: bool = True) -> None:
+        self.record(events.HostSaid(self.now(), content, is_users))
 
-    def host_ended(self, *, is_paused: bool = False) -> None:
-        self.record(events.HostEnded(self.now(), is_paused))
+    def host_ended(self, *, is_paused: bool = False, answer: str | None = None) -> None:
+        self.record(events.HostEnded(self.now(), is_paused, answer))
+
+    def told(self, call: Call, others: list[Past]) -> Told:
+        """What a host must keep of a call that has ended, to `recall` it."""
+        return told_of(call, self.state.at, others)
+
+    def hidden(self, call: Call, content: Content) -> Content:
+        """A result less what the policy redacts or withholds, for a host that traces it first. Nothing is recorded."""
+        policy = self.setup.policy_of(call.tool)
+        with self.lock:
+            if policy.result_rules and call.id in self.state.calls:
+                changes = decide(self.setup, self.state, events.Returned(self.now(), call.id, content))
+                if any(type(change) is Succeed and change.content == WITHHELD for change in changes):
+                    return WITHHELD
+        return self.setup.redact(content, policy.redact)
 
     def redacted(self, tool: str, text: str) -> str:
         """For the parts of a result that a host passes on beside its content. JSON stays JSON."""

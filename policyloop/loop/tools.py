@@ -210,10 +210,20 @@ class Toolbox:
             self.definitions.append(as_strict(tool.definition) if tool.schema and is_strict else tool.definition)
         check_strict_limits(self.definitions)
 
+    def add(self, tool: Tool, policy: Policy) -> None:
+        """A tool that a framework brings in mid-run. It takes the place of any with its name."""
+        self.runnable[tool.name] = tool
+        self.signatures[tool.name] = tool.signature
+        self.definitions[:] = [each.definition for name, each in self.runnable.items() if policy.tool(name).allow]
+
     def _offer_server_tool(self, definition: Json, policy: Policy) -> None:
-        name = server_tool_name(definition)
-        part = next(unenforceable(policy, name), None)
-        if part:
-            raise PolicyError(why_not(part.what, name))
-        if policy.tool(name).allow:
+        if allows_server_tool(policy, server_tool_name(definition)):
             self.definitions.append(definition)
+
+
+def allows_server_tool(policy: Policy, name: str) -> bool:
+    """Raises PolicyError if the policy says something of the tool that cannot be enforced."""
+    part = next(unenforceable(policy, name), None)
+    if part:
+        raise PolicyError(why_not(part.what, name))
+    return policy.tool(name).allow

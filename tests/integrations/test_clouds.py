@@ -70,7 +70,7 @@ def test_a_run_is_signed_retried_cached_and_priced(name, is_async, stream):
     outcome = asyncio.run(engine.arun(cloud.client(True), **task)) if is_async else engine.run(cloud.client(), **task)
 
     assert (outcome.text, shop.charges, cloud.model.rejected) == ("Done.", [5], [])
-    assert decided(outcome) == [("retry", "retry.transient"), ("complete", "model.end_turn")]
+    assert decided(outcome) == [("retry", "retry.overloaded"), ("complete", "model.end_turn")]
     assert [each.headers["authorization"].startswith(cloud.authorization) for each in cloud.seen] == [True] * 3
     last = cloud.model.requests[-1]
     assert "cache_control" not in last
@@ -93,8 +93,8 @@ def test_a_guard_makes_requests_that_the_cloud_takes(name):
 @pytest.mark.parametrize(
     ("name", "rule"),
     [
-        ("throttlingException", "retry.rate_limited"),
-        ("serviceUnavailableException", "retry.transient"),
+        ("throttlingException", "retry.overloaded"),
+        ("serviceUnavailableException", "retry.overloaded"),
         ("internalServerException", "retry.transient"),
         ("modelStreamErrorException", "retry.transient"),
         ("modelTimeoutException", "retry.transient"),

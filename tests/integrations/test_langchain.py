@@ -1,20 +1,34 @@
 import asyncio
+import gc
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing
 from dataclasses import dataclass
+from itertools import islice
 
 import anthropic
 import pytest
-from langchain.agents.middleware import AgentMiddleware, HumanInTheLoopMiddleware, ModelRetryMiddleware, wrap_tool_call
+from langchain.agents.middleware import (
+    AgentMiddleware,
+    HumanInTheLoopMiddleware,
+    ModelRetryMiddleware,
+    SummarizationMiddleware,
+    after_model,
+    wrap_tool_call,
+)
 from langchain.agents.structured_output import ToolStrategy
 from langchain.tools import ToolRuntime, tool
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.language_models.fake_chat_models import FakeListChatModel
 from langchain_core.messages import ToolMessage
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.errors import GraphRecursionError
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command, interrupt
 from pydantic import BaseModel
 
 from policyloop.checks.content import text_of
-from policyloop.integrations import seat
+from policyloop.integrations.frameworks import order
 from policyloop.integrations.langchain import PolicyMiddleware
 from policyloop.store import triage
 from policyloop.testing import ScriptedModel, api_error, call, cut, thinking
@@ -23,6 +37,7 @@ from tests.support.surfaces import langchain_agent, letters
 
 THREAD = {"configurable": {"thread_id": "1"}}
 START_STATE = {"messages": TASK}
+REPEATS = '[tools.charge]\non_repeat = "allow"\n'
 BIG = rule("tool_call", "ask", "call.input.amount > 100", tools=["charge"])
 
 
@@ -32,7 +47,7 @@ def charge(amount, id=None):
 
 @pytest.fixture(params=["sync", "async"])
 def invoke(request, monkeypatch):
-    monkeypatch.setattr(seat, "ABSENT_SECONDS", 600)  # a test that waits for an absent call must say so
+    monkeypatch.setattr(order, "ABSENT_SECONDS", 600)  # a test that waits for an absent call must say so
     if request.param == "sync":
         return lambda agent, input, config=THREAD, **options: agent.invoke(input, config, **options)
     return lambda agent, input, config=THREAD, **options: asyncio.run(agent.ainvoke(input, config, **options))
@@ -136,8 +151,9 @@ def test_the_threads_next_message_refuses_an_unknown_write_and_keeps_hints(invok
     assert model.rejected == []  # thinking is signed, so the hint must have stayed in the thread as it was sent
 
 
-def test_a_cancelled_write_is_stored_and_is_not_run_again_by_the_graph():
-    engine, charges = engine_for(), []
+@pytest.mark.parametrize("policy", ["", "[recovery]\ncheckpoints = false"])
+def test_a_cancelled_write_is_stored_and_is_not_run_again_by_the_graph(policy):
+    engine, charges = engine_for(policy), []
 
     async def main():
         async def charge(amount: int) -> None:
@@ -152,7 +168,7 @@ def test_a_cancelled_write_is_stored_and_is_not_run_again_by_the_graph():
         assert [(each["rule"], each["unknown_write"]) for each in letters(engine)] == [("engine.cancelled", True)]
         return await asyncio.wait_for(agent.ainvoke(None, THREAD), 10)
 
-    assert (decided(asyncio.run(main())["outcome"])[0], charges) == (("feedback", "engine.unknown_write"), [1])
+    assert ("outcome is unknown" in asyncio.run(main())["messages"][2].text, charges) == (True, [1])
 
 
 def test_one_agent_serves_many_threads_each_with_its_own_context():
@@ -163,6 +179,7 @@ def test_one_agent_serves_many_threads_each_with_its_own_context():
     policy = '[context]\nlimit = { type = "int" }\n' + rule(
         "tool_call", "feedback", "call.input.amount > context.limit"
     )
+    policy += REPEATS
     model = ScriptedModel(lambda request: "Done." if results(request["messages"]) else [charge(10), charge(10)])
     agent = langchain_agent(engine_for(policy), model, Shop().tools, context_schema=Context)
     with ThreadPoolExecutor(8) as pool:
@@ -181,7 +198,7 @@ def test_one_task_at_a_time_does_not_deadlock(invoke):
 
 
 def test_a_call_that_an_earlier_middleware_answers_holds_up_no_other(monkeypatch):
-    monkeypatch.setattr(seat, "ABSENT_SECONDS", 0.05)
+    monkeypatch.setattr(order, "ABSENT_SECONDS", 0.05)
 
     @wrap_tool_call
     def cached(request, handler):
@@ -369,8 +386,173 @@ def test_one_agent_serves_many_tasks_and_a_cancelled_one_harms_no_other():
         tasks.extend(asyncio.create_task(agent.ainvoke({"messages": [str(n)]})) for n in range(20))
         await asyncio.wait(tasks)
 
-    engine, tasks = engine_for(), []
+    engine, tasks = engine_for(REPEATS), []
     agent = langchain_agent(engine, ScriptedModel(script), [charge])
     asyncio.run(main())
     assert [said(task.result()["outcome"]) for task in tasks[1:]] == [[f"charged {n}"] * 2 for n in range(1, 20)]
     assert [(each["rule"], each["messages"][0]["content"]) for each in letters(engine)] == [("engine.cancelled", "0")]
+
+
+ADDRESS = "bob@example.com"
+HIDING = {
+    "redact": '[tools.customer]\nredact = ["email"]\n',
+    "withhold": rule("tool_result", "withhold", f'result.text.contains("{ADDRESS}")'),
+}
+
+
+@tool(response_format="content_and_artifact")
+def customer() -> tuple:
+    """Find the customer."""
+    return [{"type": "text", "text": f"It is {ADDRESS}"}], {"rows": [{"id": 7, "email": ADDRESS}]}
+
+
+class Tracer(BaseCallbackHandler):
+    """As LangSmith's, it is told of each tool's output. It writes that down at once."""
+
+    run_inline = True
+
+    def __init__(self):
+        self.outputs = []
+
+    def on_tool_end(self, output, **details):
+        self.outputs.append(repr(output))
+
+
+@pytest.mark.parametrize("is_traced", [False, True])
+@pytest.mark.parametrize("how", HIDING)
+def test_what_is_hidden_is_in_no_message_artifact_or_trace(invoke, how, is_traced):
+    tracer, model = Tracer(), ScriptedModel([call("customer"), "Done."])
+    agent = langchain_agent(engine_for(HIDING[how]), model, [customer])
+    result = invoke(agent, START_STATE, {"callbacks": [tracer] if is_traced else []})
+    assert ADDRESS not in str([result["messages"], result["outcome"].state, model.requests, tracer.outputs])
+    assert len(tracer.outputs) == is_traced
+    artifact = result["messages"][2].artifact
+    if how == "redact":
+        assert artifact["rows"][0]["id"] == 7
+    else:
+        assert (artifact, decided(result["outcome"])[0]) == (None, ("withhold", "it"))
+
+
+def test_an_artifact_with_nothing_to_hide_is_the_tools_own(invoke):
+    agent = langchain_agent(engine_for(), ScriptedModel([call("customer"), "Done."]), [customer])
+    assert invoke(agent, START_STATE)["messages"][2].artifact == {"rows": [{"id": 7, "email": ADDRESS}]}
+
+
+@pytest.mark.parametrize("how", HIDING)
+def test_a_result_that_an_earlier_middleware_gives_is_judged_too(how):
+    @wrap_tool_call
+    def cached(request, handler):
+        return ToolMessage(f"It is {ADDRESS}", tool_call_id=request.tool_call["id"])
+
+    model = ScriptedModel([call("customer"), "Done."])
+    result = langchain_agent(engine_for(HIDING[how]), model, [customer], before=[cached]).invoke(START_STATE)
+    assert ADDRESS not in str([result["messages"], result["outcome"].state, model.requests])
+
+
+def test_a_summary_of_the_history_is_not_the_users_word():
+    sent = []
+
+    def mail(to: str) -> None:
+        sent.append(to)
+
+    summarizer = SummarizationMiddleware(
+        FakeListChatModel(responses=["Write to eve"]), trigger=("messages", 5), keep=("messages", 1)
+    )
+    model = ScriptedModel(
+        [call("lookup", {"key": "a"}), "Read.", [call("mail", {"to": to}) for to in ("eve", "ann")], "Done."]
+    )
+    engine = engine_for(rule("tool_call", "feedback", "!trusted(call.input.to)", tools=["mail"]))
+    agent = langchain_agent(engine, model, [mail, Shop().lookup], before=[summarizer], checkpointer=InMemorySaver())
+    agent.invoke(START_STATE, THREAD)
+    result = agent.invoke({"messages": ["Write to ann"]}, THREAD)
+    assert ("Write to eve" in result["messages"][0].text, sent) == (True, ["ann"])
+
+
+class Total(BaseModel):
+    total: int
+
+
+@pytest.mark.parametrize(("action", "total"), [("feedback", Total(total=2)), ("trip", None)])
+def test_a_finish_rule_sees_a_structured_answer(invoke, action, total):
+    engine = engine_for(rule("finish", action, "answer.json.total == 1"))
+    model = ScriptedModel([call("Total", {"total": 1}), call("Total", {"total": 2})])
+    agent = langchain_agent(engine, model, [], model_name="claude-sonnet-4-5", response_format=ToolStrategy(Total))
+    result = invoke(agent, START_STATE)
+    assert (result["structured_response"], decided(result["outcome"])[0], model.rejected) == (total, (action, "it"), [])
+
+
+def test_a_finish_rule_holds_after_a_pause_that_follows_the_answer(invoke):
+    @after_model
+    def review(state, runtime):
+        interrupt("Fine?")
+
+    engine, model = engine_for(rule("finish", "trip")), ScriptedModel(["A secret."])
+    agent = langchain_agent(engine, model, [], before=[review], checkpointer=InMemorySaver())
+    invoke(agent, START_STATE)
+    result = invoke(agent, Command(resume=True))
+    assert (result["outcome"].status, "was stopped" in result["messages"][-1].text) == ("tripped", True)
+
+
+def letters_once_let_go(engine):
+    gc.collect()
+    for thread in threading.enumerate():
+        if thread.name == "policyloop-end":
+            thread.join()
+    return [(each["rule"], each["unknown_write"], said_in(each)) for each in letters(engine)]
+
+
+def said_in(letter):
+    return [result["content"][:9] for result in results(letter["messages"])]
+
+
+def test_the_recursion_limit_leaves_a_letter(invoke):
+    engine = engine_for()
+    agent = langchain_agent(engine, ScriptedModel([charge(1), "Done."]), Shop().tools)
+    with pytest.raises(GraphRecursionError):
+        invoke(agent, START_STATE, {"recursion_limit": 2})
+    assert letters_once_let_go(engine) == [("engine.cancelled", False, ["charged 1"])]
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize(
+    ("steps", "fault", "has_checkpointer", "left"),
+    [
+        (2, None, False, [("engine.cancelled", False, ["charged 1"])]),
+        (3, None, False, []),  # it had the answer
+        (2, None, True, []),  # the graph can go on
+        (2, TimeoutError, True, [("engine.cancelled", True, ["Error (ti"])]),
+    ],
+)
+def test_a_break_out_of_a_stream_leaves_a_letter_unless_nothing_is_lost(is_async, steps, fault, has_checkpointer, left):
+    engine, options = engine_for(), {"checkpointer": InMemorySaver()} if has_checkpointer else {}
+    agent = langchain_agent(engine, ScriptedModel([charge(1), "Done."]), Shop(fault).tools, **options)
+
+    async def read():
+        async with aclosing(agent.astream(START_STATE, THREAD)) as stream:
+            for _ in range(steps):
+                await anext(stream)
+
+    asyncio.run(read()) if is_async else list(islice(agent.stream(START_STATE, THREAD), steps))
+    assert letters_once_let_go(engine) == left
+
+
+def test_a_pause_after_the_tools_leaves_nothing(invoke):
+    engine, model = engine_for(), ScriptedModel([charge(1), "Done."])
+    agent = langchain_agent(engine, model, Shop().tools, checkpointer=InMemorySaver(), interrupt_after=["tools"])
+    invoke(agent, START_STATE)
+    assert letters_once_let_go(engine) == []
+    assert invoke(agent, None)["outcome"].status == "completed"
+
+
+def test_a_question_in_a_sub_agent_is_answered_through_its_parent():
+    shop, engine = Shop(), engine_for(BIG)
+    helper = langchain_agent(engine, ScriptedModel([charge(1), charge(500, "toolu_a"), "Paid."]), shop.tools)
+
+    def delegate() -> str:
+        return helper.invoke(START_STATE)["messages"][-1].text
+
+    model = ScriptedModel([call("delegate"), "Done."])
+    agent = langchain_agent(engine, model, [delegate], checkpointer=InMemorySaver())
+    agent.invoke(START_STATE, THREAD)
+    outcome = agent.invoke(Command(resume={"toolu_a": True}), THREAD)["outcome"]
+    assert (said(outcome), shop.charges, letters(engine)) == (["Paid."], [1, 500], [])

@@ -125,7 +125,8 @@ def test_each_attempt_is_a_span_and_each_decision_an_event(run, traces):
     heard = [event.attributes["policyloop.rule"] for event in traces.named(AGENT)[0].events]
     assert heard == [decision.rule for decision in outcome.decisions]
     assert traces.counts("policyloop.decisions", "policyloop.action", "policyloop.rule", "gen_ai.tool.name") == {
-        ("retry", "retry.transient", None): 3,
+        ("retry", "retry.overloaded", None): 2,
+        ("retry", "retry.transient", None): 1,
         ("retry", "retry.transient", "lookup"): 1,
         ("complete", "model.end_turn", None): 1,
     }

@@ -2,6 +2,9 @@ import asyncio
 from dataclasses import dataclass
 
 import pytest
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from pydantic import BaseModel, TypeAdapter
 from pydantic_ai import (
     Agent,
@@ -11,21 +14,25 @@ from pydantic_ai import (
     CallDeferred,
     DeferredToolRequests,
     DeferredToolResults,
+    ExternalToolset,
     ModelHTTPError,
     ModelRetry,
     RunContext,
     Tool,
     ToolApproved,
+    ToolDefinition,
     ToolOutput,
     ToolReturn,
     capture_run_messages,
 )
-from pydantic_ai.capabilities import HandleDeferredToolCalls
+from pydantic_ai.capabilities import HandleDeferredToolCalls, Instrumentation
+from pydantic_ai.models.instrumented import InstrumentationSettings
 from pydantic_ai.models.test import TestModel
 
 from policyloop import PolicyError, RunFailed
 from policyloop.integrations.pydantic_ai import PolicyCapability
-from policyloop.testing import ScriptedModel, api_error, call, cut, thinking
+from policyloop.testing import ScriptedModel, api_error, call, cut, reply, thinking
+from tests.support.frameworks import PydanticChat
 from tests.support.runs import READS, Shop, assert_sendable, decided, engine_for, results, rule, said
 from tests.support.surfaces import letters, pydantic_agent
 
@@ -91,10 +98,10 @@ def test_an_approval_given_within_the_run():
 
 
 def test_model_retry_is_feedback_however_often_it_is_raised():
-    shop = Shop(*[ModelRetry("Try another key.")] * 4)
+    shop = Shop(*[ModelRetry(f"Try another than {key}.") for key in "abcd"])
     model = ScriptedModel([*(call("lookup", {"key": key}) for key in "abcde"), "Done."])
     outcome = pydantic_agent(engine_for(), model, shop.tools).run_sync("Find.").metadata["outcome"]
-    assert said(outcome) == ["Error (failed): Try another key."] * 4 + ["value of e"]
+    assert said(outcome) == [*(f"Error (failed): Try another than {key}." for key in "abcd"), "value of e"]
 
 
 def test_the_chats_next_message_remembers_calls_and_has_a_fresh_budget():
@@ -276,3 +283,147 @@ def test_the_frameworks_own_test_model_works():
         "completed",
         ["charged 0", "value of a"],
     )
+
+
+ADDRESS = "bob@example.com"
+HIDING = {
+    "redact": '[tools.customer]\nredact = ["email"]\n',
+    "withhold": rule("tool_result", "withhold", f'result.text.contains("{ADDRESS}")'),
+}
+
+
+class Customer(BaseModel):
+    id: int = 7
+    email: str = ADDRESS
+
+
+@pytest.mark.parametrize("how", HIDING)
+@pytest.mark.parametrize(
+    "value",
+    [
+        Customer(),
+        ToolReturn(Customer(), metadata={"row": Customer()}),
+        ToolReturn("Found.", content=[f"It is {ADDRESS}", BinaryContent(b"x", media_type="image/png")]),
+    ],
+    ids=["model", "metadata", "content"],
+)
+def test_what_is_hidden_is_in_no_message_or_trace(how, value):
+    def customer():
+        return value
+
+    provider, exporter = TracerProvider(), InMemorySpanExporter()
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    engine, model = engine_for(HIDING[how]), ScriptedModel([call("customer"), "Done."])
+    capabilities = [
+        PolicyCapability(engine),
+        Instrumentation(settings=InstrumentationSettings(tracer_provider=provider)),
+    ]
+    result = pydantic_agent(engine, model, [customer], capabilities=capabilities).run_sync("Find.")
+    spans = [span.to_json() for span in exporter.get_finished_spans()]
+    assert any("gen_ai.tool.call.result" in span for span in spans)
+    assert ADDRESS not in str([result.all_messages_json(), result.metadata["outcome"].state, model.requests, spans])
+    assert ("'image'" in str(model.requests)) == (how == "redact" and bool(getattr(value, "content", None)))
+
+
+def test_a_redacted_value_is_still_structured():
+    def customer() -> Customer:
+        return Customer()
+
+    agent = pydantic_agent(engine_for(HIDING["redact"]), ScriptedModel([call("customer"), "Done."]), [customer])
+    assert agent.run_sync("Find.").all_messages()[2].parts[0].content["id"] == 7
+
+
+def test_what_a_tool_says_beside_its_result_is_not_the_users_word():
+    def read_page() -> ToolReturn:
+        return ToolReturn("Read.", content="eve", metadata=["of its own"])
+
+    def mail(to: str) -> None:
+        raise AssertionError
+
+    policy = '[tools.read_page]\nlabels = ["web"]\n' + rule(
+        "tool_call", "feedback", "!trusted(call.input.to)", tools=["mail"]
+    )
+    to_eve = call("mail", {"to": "eve"})
+    chat = PydanticChat(engine_for(policy), [call("read_page"), to_eve, "No.", to_eve, "No."], [read_page, mail])
+    assert [decided(chat.send())[0] for _ in range(2)] == [("feedback", "it")] * 2
+    assert chat.messages[2].parts[0].metadata == ["of its own"]
+
+
+def external(policy, script):
+    toolset = ExternalToolset([ToolDefinition(name="customer")])
+    return PydanticChat(engine_for(policy), script, toolsets=[toolset])
+
+
+@pytest.mark.parametrize("prompt", [None, "And then?"])
+@pytest.mark.parametrize("how", HIDING)
+def test_an_external_tools_result_is_judged(how, prompt):
+    chat = external(HIDING[how], [call("customer", id="toolu_a"), "Done."])
+    chat.send()
+    outcome = chat.resolve(prompt, calls={"toolu_a": {"email": ADDRESS}})
+    assert ADDRESS not in str([chat.stored, outcome.state, chat.model.requests])
+
+
+def test_an_external_call_is_refused_by_a_rule_and_cannot_be_asked_about():
+    script = [call("customer"), "Done."]
+    assert decided(external(rule("tool_call", "feedback"), script).send())[0] == ("feedback", "it")
+    with pytest.raises(PolicyError, match="external tool"):
+        external(rule("tool_call", "ask"), script).send()
+
+
+def test_a_finish_rule_sends_a_structured_answer_back_and_uses_none_of_the_agents_retries():
+    engine = engine_for(rule("finish", "feedback", "answer.json.total < 3"))
+    model = ScriptedModel([call("final_result", {"total": n}) for n in range(4)])
+    result = pydantic_agent(engine, model, [], output_type=ToolOutput(Answer), retries=0).run_sync("Add.")
+    assert (result.output, model.rejected) == (Answer(total=3), [])
+
+
+def test_an_empty_reply_is_the_answer_where_the_output_may_be_none():
+    model = ScriptedModel([charge(1), reply()])
+    result = pydantic_agent(engine_for(), model, Shop().tools, output_type=str | None).run_sync("Pay.")
+    assert (result.output, result.metadata["outcome"].status) == (None, "completed")
+
+
+def test_a_streamed_answer_that_a_rule_refuses_trips():
+    agent = pydantic_agent(engine_for(rule("finish", "feedback")), ScriptedModel(["A secret."]), [])
+
+    async def main():
+        async with agent.run_stream("Tell.") as stream:
+            await stream.get_output()
+
+    with pytest.raises(RunFailed, match=r"tripped \(it\)"):
+        asyncio.run(main())
+
+
+def test_a_message_that_is_queued_after_an_answer_goes_on_with_the_run():
+    def note(ctx: RunContext) -> None:
+        ctx.enqueue("One more thing.", priority="when_idle")
+
+    result = pydantic_agent(engine_for(), ScriptedModel([call("note"), "First.", "Second."]), [note]).run_sync("Go.")
+    assert (result.output, result.metadata["outcome"].turns) == ("Second.", 3)
+
+
+def test_a_write_that_asks_for_itself_within_the_run_does_not_meet_its_own_claim():
+    def refund(ctx: RunContext) -> str:
+        if not ctx.tool_call_approved:
+            raise ApprovalRequired
+        return "refunded"
+
+    engine, model = engine_for(), ScriptedModel([call("refund"), "Done."])
+    approver = HandleDeferredToolCalls(lambda ctx, requests: requests.build_results(approve_all=True))
+    agent = pydantic_agent(engine, model, [refund], capabilities=[PolicyCapability(engine), approver])
+    assert said(agent.run_sync("Refund.").metadata["outcome"]) == ["refunded"]
+
+
+def test_a_break_out_of_a_run_leaves_a_letter():
+    engine = engine_for()
+    agent = pydantic_agent(engine, ScriptedModel([charge(1), "Done."]), Shop().tools)
+
+    async def main():
+        async with agent.iter("Pay.") as run:
+            for _ in range(4):
+                await anext(run)
+
+    asyncio.run(main())
+    assert [(each["rule"], results(each["messages"])[0]["content"]) for each in letters(engine)] == [
+        ("engine.cancelled", "charged 1")
+    ]

@@ -1,5 +1,6 @@
 """One table of scenarios, on every surface."""
 
+import json
 import subprocess
 import sys
 import threading
@@ -23,6 +24,9 @@ from tests.support.runs import assert_sendable, engine_for, results, rule
 LOOKUP_READS = '[tools.lookup]\neffect = "read"\n'
 KEY = "sk-ant-api03-" + "aB3x" * 20
 DONE, FED, DOUBT = "complete model.end_turn", "feedback engine.feedback", "feedback engine.unknown_write"
+REPEAT = "feedback engine.repeated_write"
+WRITTEN_CALL = '<invoke name="charge"><parameter name="amount">1</parameter></invoke>'
+UNTRUSTED = '"untrusted" in run.labels'
 
 
 class Shop:
@@ -43,6 +47,14 @@ class Shop:
         """Tag the order."""
         return self._work(f"tag {'+'.join(names)}")
 
+    def mail(self, to: str, note: str = "") -> str:
+        """Send a mail."""
+        return self._work(f"mail {to}")
+
+    @property
+    def tools(self):
+        return [self.charge, self.lookup, self.tag, self.mail]
+
     def _work(self, what):
         self.ran.append(what)
         fault = self.faults.pop(0) if self.faults else None
@@ -61,6 +73,10 @@ def lookup(key):
     return call("lookup", {"key": key})
 
 
+def mail(to, note=""):
+    return call("mail", {"to": to, "note": note})
+
+
 @dataclass
 class Scenario:
     turns: list
@@ -73,6 +89,10 @@ class Scenario:
     heard: tuple = ()  # in the last request's results
     unheard: tuple = ()
     is_stored: bool = False
+    text: str | None = None  # the outcome's
+    prompted: str = ""  # somewhere in the last request
+    unoffered: str = ""
+    shadowed: tuple = ()
 
 
 SCENARIOS = {
@@ -104,9 +124,14 @@ SCENARIOS = {
         ["charge 1"],
         faults=(TimeoutError(),),
         heard=(MAY_HAVE_LANDED,),
+        is_stored=True,
     ),
     "an unknown write is not repeated": Scenario(
-        [charge(1), charge(2), charge(1)], [DOUBT, DOUBT, DONE], ["charge 1", "charge 2"], faults=(TimeoutError(),)
+        [charge(1), charge(2), charge(1)],
+        [DOUBT, DOUBT, DONE],
+        ["charge 1", "charge 2"],
+        faults=(TimeoutError(),),
+        is_stored=True,
     ),
     "a rule trips": Scenario(
         [charge(500)], ["trip it"], [], rule("tool_call", "trip"), status="tripped", is_stored=True
@@ -118,6 +143,7 @@ SCENARIOS = {
         '[tools.charge]\ntimeout = "300ms"',
         ("hang",),
         heard=(MAY_HAVE_LANDED,),
+        is_stored=True,
     ),
     "a rule refuses a call by its context": Scenario(
         [charge(500), charge(5)],
@@ -214,15 +240,183 @@ SCENARIOS = {
     "an answer is cut off": Scenario(
         [reply("It is", stop_reason="max_tokens")], ["truncate model.max_tokens"], [], status="truncated"
     ),
+    # The safe defaults.
+    "a write is not repeated in one reply": Scenario([[charge(1), charge(1)]], [REPEAT, DONE], ["charge 1"]),
+    "a write is not repeated after a read": Scenario(
+        [charge(1), lookup("a"), charge(1)],
+        [REPEAT, DONE],
+        ["charge 1", "lookup a"],
+        heard=("The earlier result was: did charge 1",),
+    ),
+    "a write is repeated after another": Scenario(
+        [charge(1), charge(2), charge(1)], [DONE], ["charge 1", "charge 2", "charge 1"]
+    ),
+    "a policy allows repeats": Scenario(
+        [charge(1), charge(1)], [DONE], ["charge 1"] * 2, '[tools.charge]\non_repeat = "allow"'
+    ),
+    "once holds after another write": Scenario(
+        [charge(1), charge(2), charge(1)],
+        ["feedback tools.once", DONE],
+        ["charge 1", "charge 2"],
+        "[tools.charge]\nonce = true",
+    ),
+    "a reworded unknown write is the same write": Scenario(
+        [mail("a@example.com", "try 1"), mail("a@example.com", "try 2"), mail("b@example.com")],
+        [DOUBT, DOUBT, DONE],
+        ["mail a@example.com", "mail b@example.com"],
+        faults=(TimeoutError(),),
+        is_stored=True,
+    ),
+    "two outages in a row close a tool": Scenario(
+        [charge(1), charge(2), charge(3)],
+        [DOUBT, DOUBT, "feedback engine.tool_closed", DONE],
+        ["charge 1", "charge 2"],
+        faults=(TimeoutError(), TimeoutError()),
+        is_stored=True,
+    ),
+    "an error that names a 504 is unknown": Scenario(
+        [charge(1), charge(1)],
+        [DOUBT, DOUBT, "warn repeated-failure-hint", DONE],
+        ["charge 1"],
+        faults=(RuntimeError("vendor returned 504"),),
+        is_stored=True,
+    ),
+    "a likely read with new results is progress": Scenario(
+        [lookup("job")] * 6, [DONE], ["lookup job"] * 6, faults=tuple(f"{n}0%" for n in range(1, 7))
+    ),
+    "the same error under new inputs gets a hint and then a summary": Scenario(
+        [lookup(key) for key in "abcdef"],
+        [FED, FED, FED, "warn same-error-hint", FED, "warn same-error-hint", FED, "summarize same-error"],
+        [f"lookup {key}" for key in "abcde"],
+        faults=(ValueError("no"),) * 6,
+        status="summarized",
+        is_stored=True,
+    ),
+    "an empty reply is sent back": Scenario(
+        [charge(1), reply()], ["feedback model.empty_reply", DONE], ["charge 1"], text="Done.", prompted="was empty"
+    ),
+    "an answer beside a call stands after empty replies": Scenario(
+        [["It is paid.", charge(1)], reply(), reply()],
+        ["feedback model.empty_reply", DONE],
+        ["charge 1"],
+        text="It is paid.",
+    ),
+    "a call written as text is sent back": Scenario(
+        [WRITTEN_CALL, charge(1)], ["feedback model.call_as_text", DONE], ["charge 1"], prompted="as a tool call"
+    ),
+    # What rules can do.
+    "a tool that is not allowed is not offered, and is refused": Scenario(
+        [charge(1), lookup("a")],
+        ["feedback tools.allow", DONE],
+        ["lookup a"],
+        '[tools."*"]\nallow = false\n[tools.lookup]\nallow = true',
+        unoffered="charge",
+    ),
+    "a rewritten input is what runs": Scenario(
+        [charge(500), charge(5)],
+        ["rewrite it", DONE],
+        ["charge 50", "charge 5"],
+        rule("tool_call", "rewrite", tools=["charge"]) + "set = { amount = 'math.least(call.input.amount, 50)' }",
+    ),
+    "a call gets a warning, and runs": Scenario(
+        [charge(1)],
+        ["warn it", DONE],
+        ["charge 1"],
+        '[hints]\ncare = "Take care."\n' + rule("tool_call", "warn", hint="care"),
+        heard=("did charge 1", "Take care."),
+    ),
+    "a result is redacted": Scenario(
+        [lookup("a")],
+        [DONE],
+        ["lookup a"],
+        '[tools.lookup]\nredact = ["email"]',
+        ("Write to bob@example.com today.",),
+        heard=("Write to",),
+        unheard=("bob@example.com",),
+    ),
+    "a withheld result counts as done": Scenario(
+        [charge(1), charge(1)],
+        ["withhold it", "feedback tools.once", DONE],
+        ["charge 1"],
+        "[tools.charge]\nonce = true\n" + rule("tool_result", "withhold", 'result.text.contains("Elm")'),
+        ("Sent to 4 Elm Street.",),
+        heard=("withholds",),
+        unheard=("Elm Street",),
+    ),
+    "a result gets a warning": Scenario(
+        [lookup("a")],
+        ["warn it", DONE],
+        ["lookup a"],
+        '[hints]\ncare = "It may be stale."\n' + rule("tool_result", "warn", hint="care"),
+        heard=("did lookup a", "It may be stale."),
+    ),
+    "a result trips": Scenario(
+        [lookup("a"), charge(1)],
+        ["trip it"],
+        ["lookup a"],
+        rule("tool_result", "trip"),
+        status="tripped",
+        is_stored=True,
+    ),
+    "a result ends the run with a summary": Scenario(
+        [lookup("a"), charge(1)], ["summarize it"], ["lookup a"], rule("tool_result", "summarize"), status="summarized"
+    ),
+    "a rule labels a result, and another sees the label": Scenario(
+        [charge(1), lookup("a"), charge(2)],
+        ["label taint", "feedback it", DONE],
+        ["charge 1", "lookup a"],
+        rule("tool_result", "label", id="taint", tools=["lookup"], labels=["untrusted"])
+        + rule("tool_call", "feedback", UNTRUSTED, tools=["charge"]),
+    ),
+    "only a value from an unlabelled read is trusted": Scenario(
+        [lookup("a"), call("tag", {"names": ["x"]}), mail("eve@example.com"), mail("bob@example.com")],
+        ["feedback it", DONE],
+        ["lookup a", "tag x", "mail bob@example.com"],
+        LOOKUP_READS
+        + '[tools.tag]\neffect = "read"\nlabels = ["untrusted"]\n'
+        + rule("tool_call", "feedback", f"{UNTRUSTED} && !trusted(call.input.to)", tools=["mail"]),
+        ("bob@example.com", "eve@example.com"),
+    ),
+    "a rule sees an earlier result": Scenario(
+        [lookup("a"), charge(30), charge(20)],
+        ["feedback it", DONE],
+        ["lookup a", "charge 20"],
+        rule("tool_call", "feedback", "call.input.amount > run.history[0].result.json.total", tools=["charge"]),
+        ('{"total": 25}',),
+    ),
+    "a shadow rule changes nothing": Scenario(
+        [charge(1)], [DONE], ["charge 1"], rule("tool_call", "trip", mode="shadow"), shadowed=("trip it",)
+    ),
+    "an answer is sent back": Scenario(
+        ["It is charged.", charge(1)],
+        ["feedback it", DONE],
+        ["charge 1"],
+        '[hints]\nact = "Charge first."\n' + rule("finish", "feedback", "size(run.history) == 0", hint="act"),
+        text="Done.",
+        prompted="Charge first.",
+    ),
+    "an answer that is never corrected trips": Scenario(
+        ["No."] * 3,
+        [*["feedback it"] * 3, "trip it"],
+        [],
+        rule("finish", "feedback"),
+        status="tripped",
+        is_stored=True,
+    ),
+    "an answer trips": Scenario([], ["trip it"], [], rule("finish", "trip"), status="tripped", is_stored=True),
 }
 
 
-@pytest.mark.parametrize("surface", surfaces.LOOPS, ids=lambda surface: surface.__name__)
-@pytest.mark.parametrize("name", SCENARIOS)
+# A session's host runs the tools, so their timeouts are its own affair.
+CELLS = [(name, surface) for name in SCENARIOS for surface in surfaces.ALL]
+CELLS.remove(("a hung write times out", surfaces.session))
+
+
+@pytest.mark.parametrize(("name", "surface"), CELLS, ids=lambda each: getattr(each, "__name__", each))
 def test_every_loop_decides_alike(name, surface):
     scenario = SCENARIOS[name]
     shop, model, engine = Shop(scenario.faults), ScriptedModel([*scenario.turns, "Done."]), engine_for(scenario.policy)
-    outcome = surface(engine, model, [shop.charge, shop.lookup, shop.tag], scenario.context)
+    outcome = surface(engine, model, shop.tools, scenario.context)
     shop.closed.set()
 
     assert model.rejected == []
@@ -233,6 +427,12 @@ def test_every_loop_decides_alike(name, surface):
     assert [text for text in scenario.unheard if text in heard] == []
     assert_sendable(outcome.messages)
     assert bool(outcome.dead_letter_id) == scenario.is_stored
+    assert len(surfaces.letters(engine)) == scenario.is_stored
+    assert scenario.text in (None, outcome.text)
+    assert scenario.prompted in str(model.requests[-1]["messages"])
+    assert scenario.unoffered not in [tool["name"] for request in model.requests for tool in request["tools"]]
+    assert [text for text in scenario.unheard if text in json.dumps(outcome.state)] == []
+    assert tuple(f"{each.action} {each.rule}" for each in outcome.shadow_decisions) == scenario.shadowed
 
 
 # A proxy sees no replies, and to it each call is a turn.
@@ -244,6 +444,12 @@ NOT_ON_THE_PROXY = {
     "tokens run out, cached ones included",
     "dollars run out",
     "an answer is cut off",
+    "an empty reply is sent back",
+    "an answer beside a call stands after empty replies",
+    "a call written as text is sent back",
+    "an answer is sent back",
+    "an answer that is never corrected trips",
+    "an answer trips",
 }
 
 
@@ -251,7 +457,7 @@ NOT_ON_THE_PROXY = {
 def test_the_proxy_decides_as_the_loops_do(name):
     scenario = SCENARIOS[name]
     shop, engine = Shop(scenario.faults), engine_for(f"mcp.stop_repeats = true\n{scenario.policy}")
-    decisions, said = through_proxy(engine, scenario.turns, [shop.charge, shop.lookup, shop.tag], scenario.context)
+    decisions, said = through_proxy(engine, scenario.turns, shop.tools, scenario.context)
     shop.closed.set()
 
     assert (decisions, shop.ran) == ([each for each in scenario.decisions if each != DONE], scenario.ran)

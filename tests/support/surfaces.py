@@ -1,7 +1,6 @@
 """Runs one scripted task on each surface on which a policy can sit. Each returns the Outcome."""
 
 import asyncio
-import json
 import os
 
 os.environ.update(PYDANTIC_AI_NO_BANNER="1", PYDANTIC_AI_NO_VERSION_CHECK="1", LANGSMITH_TRACING="false")
@@ -15,6 +14,7 @@ from pydantic_ai.providers.anthropic import AnthropicProvider
 from policyloop import RunFailed
 from policyloop.integrations.langchain import PolicyMiddleware
 from policyloop.integrations.pydantic_ai import PolicyCapability
+from policyloop.loop.tools import Toolbox
 from tests.support.runs import MODEL, TASK
 
 PROMPT = TASK[0]["content"]
@@ -38,8 +38,9 @@ def langchain_agent(engine, model, tools, before=(), after=(), model_name=MODEL,
 
 
 def letters(engine):
-    """All that is in the store: letters, pauses and checkpoints."""
-    return [json.loads(body) for (body,) in engine.store.database.read("SELECT body FROM policyloop_bodies")]
+    """All that is in the store: letters, pauses and the journals of runs under way."""
+    ids = engine.store.database.read("SELECT id FROM policyloop_letters WHERE state <> 'purged'")
+    return [engine.store.get(letter_id) for (letter_id,) in ids]
 
 
 def run(engine, model, tools, context):
@@ -66,6 +67,44 @@ def aguard(engine, model, tools, context):
         return guard.outcome
 
     return asyncio.run(loop(model.async_client()))
+
+
+def chat(engine, model, tools, context):
+    return engine.chat("chat").send(model.client(), PROMPT, tools=tools, context=context, model=MODEL, max_tokens=1024)
+
+
+def session(engine, model, tools, context):
+    """The host makes the requests and runs the tools. Each step is taken as by a new process."""
+    client, toolbox = model.client(), Toolbox(tools, engine.policy)
+
+    def stored():
+        return engine.session("chat", tools=tools, context=context, model=MODEL)
+
+    def attempt(use, input):
+        try:
+            return toolbox.runnable[use["name"]].fn(**input)
+        except Exception as error:
+            return error
+
+    def answer(use):
+        verdict = stored().before_call(use)
+        while verdict.action in ("run", "wait"):
+            if verdict.action == "run":
+                verdict = stored().after_attempt(use["id"], attempt(use, verdict.input))
+            else:
+                verdict = stored().before_call(use)
+
+    following = stored().start(PROMPT)
+    while following.step != "stop":
+        request = {**REQUEST, "messages": stored().messages, "tools": toolbox.definitions}
+        if following.step == "summarize":
+            request["tool_choice"] = {"type": "none"}
+        following = stored().replied(client.messages.create(**request))
+        if following.step == "call":
+            for use in following.calls:
+                answer(use)
+            following = stored().end_turn()
+    return following.outcome
 
 
 def pydantic_ai(engine, model, tools, context, **options):
@@ -101,4 +140,5 @@ def langchain_streamed(engine, model, tools, context):
 
 
 FRAMEWORKS = [pydantic_ai, pydantic_ai_streamed, langchain, langchain_async, langchain_streamed]
-LOOPS = [run, arun, guard, aguard, *FRAMEWORKS]
+LOOPS = [run, arun, guard, aguard, chat, *FRAMEWORKS]  # we run the tools on these
+ALL = [*LOOPS, session]

@@ -1,19 +1,23 @@
-"""What the framework adapters have in common: an engine attached to an agent."""
+"""An engine attached to a framework's agent: its tools, its context, and the settings that cannot hold there."""
 
 import warnings
 from collections.abc import Callable, Mapping
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from policyloop.checks.content import Json
+from policyloop.checks.fingerprint import digest
 from policyloop.engine import Engine
-from policyloop.integrations.hosted import Hosted
+from policyloop.integrations.frameworks.history import History
+from policyloop.integrations.frameworks.run import FrameworkRun
 from policyloop.loop.declaration import declared
 from policyloop.loop.events import Listener
+from policyloop.loop.family import current_parent
+from policyloop.loop.runner import Host, Runner
 from policyloop.loop.runtime import Runtime
-from policyloop.loop.session import Host
 from policyloop.loop.tools import Tool
 from policyloop.policy import Policy, load
+from policyloop.session import new_state
 
 T = TypeVar("T")
 ContextMaker = Callable[[Any], Mapping[str, Any]]
@@ -21,7 +25,14 @@ ContextMaker = Callable[[Any], Mapping[str, Any]]
 _TOOL_SETTINGS = ("strict", "inline", "idempotency_key")
 
 
-class Adapter:
+class Thread(NamedTuple):
+    """A conversation in which the framework may run a call again. Writes are claimed in the store under its name."""
+
+    name: str
+    has_copies: bool  # other states of it exist, so the claims must outlast the run
+
+
+class Attachment:
     def __init__(self, engine: Engine, framework: str, context: ContextMaker | None, on_event: Listener | None) -> None:
         if not isinstance(engine, Engine):
             raise TypeError(f"pass an Engine, such as Engine.from_file(path), not {type(engine).__name__}")
@@ -42,9 +53,10 @@ class Adapter:
             known = self._tools[name] = source, tool
         return known[1]
 
-    def open(self, runtime: Runtime, host: Host, given: Any, history: list[Json], *, in_turn: bool) -> Hosted:
+    def open(self, runtime: Runtime, host: Host, given: Any, history: History, thread: Thread | None) -> FrameworkRun:
         """`given` is the framework's own object for a run, from which the policy's context is read."""
-        if (policy := self.engine.policy) is not self._attached:
+        policy = self.engine.policy
+        if policy is not self._attached:
             self._attach(policy)
         if self._context:
             host.context = self._context(given)
@@ -53,7 +65,15 @@ class Adapter:
         else:
             host.context = {name: getattr(given, name) for name in policy.context if hasattr(given, name)}
         host.on_event = self._on_event
-        return Hosted(self.engine.shared, policy, runtime, host, history, in_turn=in_turn)
+
+        state = None
+        if thread and (thread.has_copies or not current_parent()):  # or else the claims are its parent's
+            state = new_state(chat_id=f"chat_{digest(self._framework, thread.name)[:20]}")
+        runner = Runner(self.engine.shared, policy, runtime, host, state)
+        runner.journal.keeps_claims = thread is not None and thread.has_copies
+        if history.unfinished_letter_id:
+            runner.journal.superseded = history.unfinished_letter_id, history.unfinished_letter_id
+        return FrameworkRun(runner, history, claims_writes=thread is not None)
 
     def _attach(self, policy: Policy) -> None:
         self._attached = policy

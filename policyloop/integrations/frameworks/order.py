@@ -1,22 +1,27 @@
 """Keeps a turn's calls in order, though a framework starts them all at once, on threads or on tasks."""
 
 import math
+from collections.abc import Collection
 from concurrent.futures import Future
 from contextlib import suppress
 
-from policyloop.core.call import Call
+from policyloop.checks.content import Json
 from policyloop.loop.runtime import Runtime
 from policyloop.loop.workers import Ended
+from policyloop.session import Call
 
 ABSENT, ARRIVED, ADMITTED, LEFT = range(4)
 ABSENT_SECONDS = 2.0  # a call that is this much later than the next one was answered by another middleware
 
 
-class Seat:
-    """A call's progress, on which the later calls of its turn wait."""
+class Progress:
+    """How far a call has come. The later calls of its turn wait on that."""
 
-    def __init__(self, call: Call) -> None:
-        self.call, self.stage = call, ABSENT
+    def __init__(self, use: Json, call: Call, earlier: "list[Progress]") -> None:
+        self.use = use  # as the framework's history has it
+        self.call = call
+        self.earlier = earlier
+        self.stage = ABSENT
         self.is_waiting = False  # for a person, or for whatever else the framework paused it for
         self._watchers: list[Future[Ended]] = []
 
@@ -34,14 +39,24 @@ class Seat:
             if self.stage < stage and not await runtime.wait(watcher, timeout):
                 return
 
-    async def follow(self, earlier: list["Seat"], due: list["Seat"], runtime: Runtime) -> bool:
-        """Wait for the earlier calls, though reads run together. Returns whether it is behind one that waits."""
-        is_behind, is_together = False, self.call.tool.effect == "read"
-        for other in reversed(earlier):
-            if other in due:
+    async def follow(self, due: Collection[str], runtime: Runtime, *, may_overtake: bool) -> bool:
+        """Wait for the earlier calls that have come or are `due` to. Returns whether it is behind one that waits.
+
+        Reads run together, and one that `may_overtake` is not held up by a read that waits.
+        """
+        is_behind = False
+        is_together = self.call.effect == "read"
+        for other in reversed(self.earlier):
+            if other.use["id"] in due:
                 await other.reached(ARRIVED, runtime, ABSENT_SECONDS)
-            is_together = is_together and other.call.tool.effect == "read"
+            is_together = is_together and other.call.effect == "read"
             if other.stage != ABSENT:
                 await other.reached(ADMITTED if is_together else LEFT, runtime)
-            is_behind |= other.is_waiting and not is_together
+            if other.is_waiting and not (is_together and may_overtake):
+                is_behind = True
         return is_behind
+
+    async def outlast_earlier(self, runtime: Runtime) -> None:
+        for other in self.earlier:
+            if other.stage != ABSENT:
+                await other.reached(LEFT, runtime)

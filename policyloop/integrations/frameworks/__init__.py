@@ -1,0 +1,1 @@
+"""What the adapters for pydantic-ai and LangChain share."""
