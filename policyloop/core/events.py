@@ -169,6 +169,7 @@ class Answered(_Event, frozen=True):
     reason: str = ""
     input: Json | None = None  # to run it with, in place of its own
     given_at: float | None = None  # if the answer was recorded before the run was resumed
+    expires_at: float | None = None  # the question's, if a framework has kept it through a pause
 
 
 class Settled(_Event, frozen=True):

@@ -35,7 +35,8 @@ def on_answered(ev: Evaluation, event: Answered) -> None:
     question, by, reason = call.question, event.by, capped(event.reason, _MAX_QUOTED_CHARS)
     # A program does not wait for an answer that was given in time and used late.
     at = ev.at if event.given_at is None or _is_programs(ev, call) else event.given_at
-    if event.approved and question and question.expires_at and at >= question.expires_at:
+    expires_at = event.expires_at or (question.expires_at if question else None)
+    if event.approved and expires_at and at >= expires_at:
         expire(ev, call, by)
         return
     edit = event.input if event.approved else None

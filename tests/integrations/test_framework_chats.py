@@ -263,6 +263,16 @@ def test_row_83_a_declined_call_is_not_put_again_until_the_next_message(chat_of)
     assert (answered_throughout(chat, True)[1], shop.charges) == (1, [1])
 
 
+@pytest.mark.parametrize(("hours", "charges"), [(3, [1]), (5, [])])
+def test_row_98_an_approval_that_comes_late_has_expired(chat_of, hours, charges):
+    shop = Shop()
+    chat = chat_of(rule("tool_call", "ask", expires="4h"), [charge(1), "Done."], shop.tools)
+    chat.send()
+    chat.engine.shared.clock.sleep(hours * 3600)
+    outcome = chat.answer(True)
+    assert (shop.charges, ("feedback", "engine.expired") in decided(outcome)) == (charges, not charges)
+
+
 def test_a_write_is_not_repeated_across_a_pause(chat_of):
     shop, ask = Shop(), rule("tool_call", "ask", tools=["lookup"])
     outcome, _ = answered_throughout(chat_of(ask, [[charge(1), lookup()], charge(1), "Done."], shop.tools), True)

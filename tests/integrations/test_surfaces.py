@@ -285,10 +285,10 @@ SCENARIOS = {
         [lookup("job")] * 6, [DONE], ["lookup job"] * 6, faults=tuple(f"{n}0%" for n in range(1, 7))
     ),
     "the same error under new inputs gets a hint and then a summary": Scenario(
-        [lookup(key) for key in "abcdef"],
+        [lookup(key) for key in "abcde"],
         [FED, FED, FED, "warn same-error-hint", FED, "warn same-error-hint", FED, "summarize same-error"],
         [f"lookup {key}" for key in "abcde"],
-        faults=(ValueError("no"),) * 6,
+        faults=(ValueError("no"),) * 5,
         status="summarized",
         is_stored=True,
     ),

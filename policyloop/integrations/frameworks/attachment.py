@@ -84,6 +84,7 @@ class Attachment:
             if name in settings and settings[name].value
         ]
         ignored += ["model.retry"] * ([each.name for each in policy.model.retry] != _default_model_retry())
+        ignored += ["model.fallback"] * bool(policy.model.fallback)
         ignored += ["mcp.trust_annotations"] * policy.mcp.trust_annotations
         if ignored:
             text = f"{self._framework} cannot honour these settings of the policy {policy.name}: {', '.join(ignored)}"

@@ -6,7 +6,7 @@ Calls are named by the framework's ids here. The session renames one that is rep
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from policyloop.checks.content import Content, Json, blocks_of, text_of
 from policyloop.integrations.frameworks import marks
@@ -22,9 +22,15 @@ from policyloop.loop.tools import Tool
 from policyloop.policy import PolicyError
 from policyloop.session import Call, PendingCall, Signature
 
+
+class Answer(NamedTuple):
+    approved: bool
+    expires_at: float | None = None  # of the question, as it was first put
+
+
 # Given the policy's question, if any, and whether the call is behind one that waits: a person's answer, if there is
 # one. It raises the framework's own exception to wait.
-Permit = Callable[[PendingCall | None, bool], bool | None]
+Permit = Callable[[PendingCall | None, bool], Answer | None]
 
 _LEFT_UNSEEN = "The framework left the run before its end, as it does at a recursion limit or when a stream is closed."
 
@@ -224,13 +230,14 @@ class FrameworkRun:
                 question = session.question(call)
             try:
                 shown = replace(question, id=progress.use["id"]) if question else None
-                approved = permit(shown, is_behind and not session.is_over)
+                answer = permit(shown, is_behind and not session.is_over)
             except Exception:
                 if question:
                     session.admit(call)  # which records the question
                 raise
-            if approved is not None:
-                session.answered(call.id, approved, question.digest if question else call.digest)
+            if answer:
+                digest = question.digest if question else call.digest
+                session.answered(call.id, answer.approved, digest, expires_at=answer.expires_at)
             is_admitted = session.admit(call)
             if call.question is None:  # or else a read beside it has changed the verdict
                 return is_admitted

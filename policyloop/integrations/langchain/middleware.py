@@ -21,7 +21,7 @@ from policyloop.integrations.frameworks.attachment import Attachment, ContextMak
 from policyloop.integrations.frameworks.history import History
 from policyloop.integrations.frameworks.marks import KEY
 from policyloop.integrations.frameworks.messages import Result
-from policyloop.integrations.frameworks.run import Edit, FrameworkRun
+from policyloop.integrations.frameworks.run import Answer, Edit, FrameworkRun
 from policyloop.integrations.langchain import messages as translate
 from policyloop.integrations.langchain.state import PolicyState, Slot, checkpointer_of, paused_step
 from policyloop.integrations.langchain.tools import Invocation, is_allowed, tool_of
@@ -143,7 +143,7 @@ class PolicyMiddleware(AgentMiddleware[PolicyState, Any, Any]):
         invocation = Invocation(run.session, progress.call, request, handler)
         job = invocation.aattempt if runtime.is_async else invocation.attempt
         try:
-            result = await run.call(progress, job, partial(_permit, use.id, use.id in slot.asked), due)
+            result = await run.call(progress, job, partial(_permit, use.id, slot.asked), due)
             value = invocation.for_graph(result, run.mark(progress))
             slot.is_leaving |= isinstance(value, Command) and value.graph == Command.PARENT
             return value
@@ -263,15 +263,21 @@ def _unheard(run: FrameworkRun, news: Sequence[BaseMessage]) -> list[BaseMessage
     return [each for each in news if not isinstance(each, ToolMessage) or run.unsettled(each.tool_call_id)]
 
 
-def _permit(call_id: str, was_asked: bool, question: PendingCall | None, is_behind: bool) -> bool | None:
+def _permit(
+    call_id: str, asked: Mapping[str, float | None], question: PendingCall | None, is_behind: bool
+) -> Answer | None:
     if is_behind:
         raise GraphInterrupt  # asks nothing, and is run again on resuming
-    while question or was_asked:  # a refusal stands even if the rule no longer asks
-        answer = interrupt({KEY: dict(vars(question)) if question else {"id": call_id}})
-        approved = answer.get(call_id) if isinstance(answer, Mapping) else None
+    if question is None and call_id not in asked:  # a refusal stands even if the rule no longer asks
+        return None
+    shown = dict(vars(question)) if question else {"id": call_id}
+    if call_id in asked:
+        shown["expires_at"] = asked[call_id]
+    while True:
+        answers = interrupt({KEY: shown})
+        approved = answers.get(call_id) if isinstance(answers, Mapping) else None
         if isinstance(approved, bool):
-            return approved
-    return None
+            return Answer(approved, shown["expires_at"])
 
 
 def _other_answer(state: PolicyState) -> str | None:

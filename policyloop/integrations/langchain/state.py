@@ -3,6 +3,7 @@
 import threading
 import weakref
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Annotated, Any, NamedTuple, NotRequired, Self
 
 from langchain.agents.middleware import AgentState, ToolCallRequest
@@ -26,7 +27,7 @@ class Slot(dict[str, Any]):
     has_checkpointer = False
     has_gaps = False  # an earlier invocation left calls without results
     is_leaving = False  # a call has handed over to another graph
-    asked: frozenset[str] = frozenset()  # the calls that an earlier invocation put to a person
+    asked: Mapping[str, float | None] = MappingProxyType({})  # see `PausedStep`
 
     def hold(self, run: FrameworkRun) -> None:
         """No hook hears of a recursion limit or of a stream that is closed. But the graph then lets go of its slot."""
@@ -67,22 +68,22 @@ class PausedStep(NamedTuple):
     """What an earlier invocation did in this step of the graph. None of it is in the state until the step ends."""
 
     results: list[ToolMessage]
-    asked: frozenset[str]
+    asked: dict[str, float | None]  # the calls that were put to a person, and when each question expires
 
 
 async def paused_step(runtime: Runtime, request: ToolCallRequest) -> PausedStep:
     saver, task = checkpointer_of(request.runtime.config), request.runtime.execution_info
     if not saver or not task:
-        return PausedStep([], frozenset())
+        return PausedStep([], {})
     place = {"checkpoint_ns": task.checkpoint_ns.rpartition("|")[0], "checkpoint_id": task.checkpoint_id}
     read = saver.aget_tuple if runtime.is_async else saver.get_tuple
     saved = await runtime.resolve(read({"configurable": {"thread_id": task.thread_id, **place}}))
 
-    results, asked = [], set()
+    results, asked = [], {}
     for _, channel, value in saved.pending_writes if saved else ():
         for item in value if isinstance(value, list | tuple) else [value]:
             if channel == "messages" and isinstance(item, ToolMessage):
                 results.append(item)
             elif channel == "__interrupt__" and isinstance(item.value, dict) and KEY in item.value:
-                asked.add(item.value[KEY]["id"])
-    return PausedStep(results, frozenset(asked))
+                asked[item.value[KEY]["id"]] = item.value[KEY].get("expires_at")
+    return PausedStep(results, asked)

@@ -12,6 +12,7 @@ from pydantic import BaseModel
 
 from policyloop.checks.content import Content, Json
 from policyloop.checks.fault import ReportedError
+from policyloop.checks.tool_types import is_server_tool
 from policyloop.checks.violation import Violation
 from policyloop.integrations.frameworks.attachment import Attachment
 from policyloop.integrations.frameworks.values import redacted
@@ -19,7 +20,7 @@ from policyloop.integrations.langchain.callbacks import original_errors
 from policyloop.integrations.langchain.messages import answer_in, as_content, content_of, set_mark
 from policyloop.loop.functions import violations_in
 from policyloop.loop.plain import result_content
-from policyloop.loop.tools import Tool, allows_server_tool, is_server_tool
+from policyloop.loop.tools import Tool, allows_server_tool
 from policyloop.policy import Policy
 from policyloop.session import WITHHELD, Call, Session
 

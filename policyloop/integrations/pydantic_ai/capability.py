@@ -31,7 +31,7 @@ from policyloop.engine import Engine
 from policyloop.integrations.frameworks import messages as neutral
 from policyloop.integrations.frameworks.attachment import Attachment, ContextMaker, Thread
 from policyloop.integrations.frameworks.history import History
-from policyloop.integrations.frameworks.run import Edit, FrameworkRun
+from policyloop.integrations.frameworks.run import Answer, Edit, FrameworkRun
 from policyloop.integrations.frameworks.values import redacted
 from policyloop.integrations.pydantic_ai import messages as translate
 from policyloop.loop.events import Listener
@@ -164,7 +164,7 @@ class PolicyCapability(AbstractCapability[Any]):
         if call is None:
             return
         progress = run.read(neutral.Use(part.tool_call_id, call.tool, call.written))
-        result = await run.call(progress, _withdrawn, lambda *_: True)  # nobody need approve what cannot run
+        result = await run.call(progress, _withdrawn, lambda *_: Answer(True))  # nobody need approve what cannot run
         part.content = result["content"]
         self._marks[part.tool_call_id] = run.mark(progress)
         if ctx.tool_manager and ctx.tool_manager.ctx:  # the policy says how often is too often
@@ -226,12 +226,13 @@ class PolicyCapability(AbstractCapability[Any]):
             returned.append((value, translate.shown(value)))
             return returned[-1][1]
 
-        def permit(question: PendingCall | None, is_behind: bool) -> bool | None:
+        def permit(question: PendingCall | None, is_behind: bool) -> Answer | None:
             if ctx.tool_call_approved:
-                return True
+                return Answer(True, translate.expiry_of(ctx.messages, use.id))
             if question and validation and validation.error and not run.session.policy.tool(use.tool).rewrite_rules:
-                return True  # nobody need be asked: the attempt can only raise that error
+                return Answer(True)  # nobody need be asked: the attempt can only raise that error
             if question:
+                translate.keep_expiry(ctx.messages, question)
                 rewritten = {"input": question.input} if question.input != progress.call.input else {}
                 raise exceptions.ApprovalRequired({"rule": question.rule, "reason": question.reason, **rewritten})
             if is_behind and run.session.state.questions:
@@ -296,7 +297,7 @@ def _brings_results(ctx: RunContext[Any]) -> bool:
 
 
 def _thread(ctx: RunContext[Any], history: History) -> Thread:
-    last = next((each for each in reversed(ctx.messages) if isinstance(each, parts.ModelResponse)), None)
+    last = translate.last_reply(ctx.messages)
     if history.open_reply and last and not last.conversation_id:  # then each copy of it has been given a new id
         return Thread(digest(history.messages, history.open_reply.content), True)
     return Thread(str(ctx.conversation_id), history.has_replies)

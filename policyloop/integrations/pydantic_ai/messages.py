@@ -8,12 +8,12 @@ from pydantic_ai import messages as parts
 
 from policyloop.checks.content import Content, Json, blocks_of, readable
 from policyloop.integrations.frameworks import messages as neutral
-from policyloop.integrations.frameworks.marks import KEY
+from policyloop.integrations.frameworks.marks import KEY, VERSION
 from policyloop.integrations.frameworks.messages import Item, Reply, Result, Said, Use
 from policyloop.integrations.frameworks.run import Edit
 from policyloop.integrations.frameworks.values import like
 from policyloop.loop.plain import result_content
-from policyloop.session import events
+from policyloop.session import PendingCall, events
 
 SPEAKS = "speaks"  # in a mark: the tool added a part that looks like a user's prompt
 
@@ -92,6 +92,27 @@ def news_in(messages: Sequence[parts.ModelMessage]) -> list[parts.ModelRequest]:
             break
         news.insert(0, message)
     return news
+
+
+def last_reply(messages: Sequence[parts.ModelMessage]) -> parts.ModelResponse | None:
+    return next((each for each in reversed(messages) if isinstance(each, parts.ModelResponse)), None)
+
+
+def keep_expiry(messages: Sequence[parts.ModelMessage], question: PendingCall) -> None:
+    """On the reply, since a call that waits has no result to mark."""
+    reply = last_reply(messages)
+    if reply:
+        metadata = reply.metadata or {}
+        known = metadata.get(KEY, {}).get("expires_at", {})
+        mark = {"version": VERSION, "expires_at": {question.id: question.expires_at, **known}}
+        reply.metadata = {**metadata, KEY: mark}
+
+
+def expiry_of(messages: Sequence[parts.ModelMessage], call_id: str) -> float | None:
+    reply = last_reply(messages)
+    mark = (reply.metadata or {}).get(KEY, {}) if reply else {}
+    expires_at: float | None = mark.get("expires_at", {}).get(call_id)
+    return expires_at
 
 
 def system_of(messages: Sequence[parts.ModelMessage]) -> str | None:
