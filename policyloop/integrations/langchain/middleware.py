@@ -270,7 +270,7 @@ def _permit(
         raise GraphInterrupt  # asks nothing, and is run again on resuming
     if question is None and call_id not in asked:  # a refusal stands even if the rule no longer asks
         return None
-    shown = dict(vars(question)) if question else {"id": call_id}
+    shown: Json = dict(vars(question)) if question else {"id": call_id}
     if call_id in asked:
         shown["expires_at"] = asked[call_id]
     while True:
