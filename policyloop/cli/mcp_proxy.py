@@ -49,6 +49,10 @@ def command(
         if isinstance(event, Decision):
             echo(json.dumps(vars(event)) if output_format == "json" else f"policyloop: {event}", err=True)
 
+    def report_shadow(decision: Decision) -> None:
+        as_json = json.dumps({**vars(decision), "shadow": True})
+        echo(as_json if output_format == "json" else f"policyloop: in shadow: {decision}", err=True)
+
     def warn(text: str) -> None:
         echo(json.dumps({"warning": text}) if output_format == "json" else f"policyloop: warning: {text}", err=True)
 
@@ -61,7 +65,16 @@ def command(
             address.env = dict(os.environ)  # the host chose it for the server
         with Engine.from_file(policy, watch=True) as engine:
             context, sent = parse_context(pairs, engine.policy), dict(map(_header, headers))
-            proxy = Proxy(engine, address, _writer(), context=context, headers=sent, on_event=report, warn=warn)
+            proxy = Proxy(
+                engine,
+                address,
+                _writer(),
+                context=context,
+                headers=sent,
+                on_event=report,
+                on_shadow=report_shadow,
+                warn=warn,
+            )
             logging.getLogger("mcp").addHandler(_Relay(lambda text: warn(proxy.scrub(text))))
             with warnings.catch_warnings():  # such as the engine's, that the store has failed
                 warnings.showwarning = lambda message, *where, **more: warn(proxy.scrub(str(message)))

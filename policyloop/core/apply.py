@@ -170,6 +170,10 @@ def _turn_ended(state: State, event: events.TurnEnded) -> None:
         call.decisions = []
 
 
+def _host_redacted(state: State, event: events.HostRedacted) -> None:
+    state.memory.has_redactions = True
+
+
 def _host_said(state: State, event: events.HostSaid) -> None:
     if event.content and event.is_users:
         state.prompts.append(len(state.messages))
@@ -206,6 +210,7 @@ _FACTS: dict[type, Callable[[State, Any], None]] = {
     events.CallAdded: _call_added,
     events.CallDue: _call_due,
     events.TurnEnded: _turn_ended,
+    events.HostRedacted: _host_redacted,
     events.HostSaid: _host_said,
     events.HostEnded: _ended_from_outside,
     events.Interrupted: _ended_from_outside,

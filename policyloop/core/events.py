@@ -169,7 +169,7 @@ class Answered(_Event, frozen=True):
     reason: str = ""
     input: Json | None = None  # to run it with, in place of its own
     given_at: float | None = None  # if the answer was recorded before the run was resumed
-    expires_at: float | None = None  # the question's, if a framework has kept it through a pause
+    expires_at: float | None = None  # the question's, if a host has kept it while the person thought
 
 
 class Settled(_Event, frozen=True):
@@ -201,7 +201,7 @@ class TwinFound(_Event, frozen=True):
     """The store refused a write's claim: another branch of the chat has made `count` writes with its key."""
 
     call_id: str
-    status: Literal["running", "done", "unknown"]
+    status: Literal["running", "done", "unknown", "void"]  # "void": a person has found that it had no effect
     count: int
     made_at: float
 
@@ -246,6 +246,10 @@ class HostAnswered(_Event, frozen=True):
     """The host answered a call of the turn without asking us. A result that is new to us follows as `Returned`."""
 
     call: Told
+
+
+class HostRedacted(_Event, frozen=True):
+    """Something was hidden in what a host passed on beside the results."""
 
 
 class HostSaid(_Event, frozen=True):
@@ -312,6 +316,7 @@ Event = (
     | CallDeferred
     | CallDropped
     | HostAnswered
+    | HostRedacted
     | HostSaid
     | TurnEnded
     | HostEnded

@@ -77,10 +77,10 @@ class Memory(Struct, omit_defaults=True):
             self.open_keys = [each for each in self.open_keys if each.idempotency_key != past.idempotency_key]
             if not past.ok:
                 self.open_keys.append(past)
-        if not past.has_effect:
-            return
         if past.claim:
             self.claims[past.claim.key] = max(past.claim.number + 1, self.claims.get(past.claim.key, 0))
+        if not past.has_effect:
+            return
         if past.ok:
             self._count_done(past)
         if past.is_twin:
@@ -124,6 +124,7 @@ class Memory(Struct, omit_defaults=True):
             return self
         memory = Memory.of(kept[::-1])
         memory.labels = self.labels
+        memory.held = [past for past in self.held[-count:] if past.at > since]
         memory.has_redactions = self.has_redactions
         memory.claims = dict(list(self.claims.items())[-count:])  # the store keeps a claim for longer
         return memory

@@ -167,11 +167,11 @@ def _repeated(ev: Evaluation, call: Call, policy: ToolPolicy) -> Objection | Non
         twin = next((past for past in earlier if is_same(ev, call, past, policy, reworded=True)), None)
         message = "It may succeed only once in a chat, and it has. Tell the user that it is done already."
         return Objection("refuse", "tools.once", message, _line(call.tool, "once = false"), "", twin)
-    if call.effect != "write" or call.is_likely_read or not holds_repeats(ev, policy):
+    if call.effect != "write" or call.is_likely_read or policy.on_repeat == "allow":
         return None
 
     remedy = _line(call.tool, 'on_repeat = "allow"')
-    last = memory.last_write
+    last = memory.last_write if holds_repeats(ev, policy) else None
     if last and ev.run.scope == "calls" and ev.at >= last.at + ev.policy.mcp.idle_reset:
         last = None  # time takes the place of the user's next message
     if last and last.tool == call.tool and is_same(ev, call, last, policy):

@@ -4,7 +4,7 @@ import inspect
 import math
 import warnings
 from collections import deque
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import Context, copy_context
 from typing import Protocol
@@ -41,6 +41,7 @@ class Reporter:
     def __init__(self, session: Session, listener: Listener | None, runtime: Runtime, scrubber: Scrubber) -> None:
         self.listener = listener
         self.tracer: Tracer | None = None
+        self.on_shadow: Callable[[Decision], None] | None = None  # for a host that is handed no outcome
         self.patience = math.inf  # how long an async listener may take over one event
         self.has_streamed_text = False  # of the reply that is being taken
         self._session = session
@@ -92,6 +93,8 @@ class Reporter:
                 self._log(change.decision, is_shadow=True)
                 if self.tracer:
                     self.tracer.shadowed(change.decision)
+                if self.on_shadow:
+                    self.on_shadow(change.decision)
 
     def _tell_of_progress(self, event: core_events.Event, changes: Sequence[Change]) -> None:
         state = self._session.state

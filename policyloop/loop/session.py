@@ -366,7 +366,10 @@ class Session:
 
     def redacted(self, tool: str, text: str) -> str:
         """For the parts of a result that a host passes on beside its content. JSON stays JSON."""
-        return text_of(self.setup.redact(text, self.setup.policy_of(tool).redact))
+        hidden = text_of(self.setup.redact(text, self.setup.policy_of(tool).redact))
+        if hidden != text and not self.state.memory.has_redactions:
+            self.record(events.HostRedacted(self.now()))
+        return hidden
 
     # For a host that shows nothing but its calls, and so keeps one session for days.
 

@@ -1,7 +1,7 @@
 """The MCP requests, besides tool calls, that give a host data. A policy knows each by the name of a tool."""
 
 from policyloop.policy import globs
-from policyloop.policy.model import Policy, ToolPolicy
+from policyloop.policy.model import Policy, Rule, ToolPolicy
 
 RESOURCES = "resources_read"
 PROMPTS = "prompts_get"
@@ -12,11 +12,20 @@ def speaks_of(policy: Policy, name: str) -> bool:
     tool = policy.tool(name)
     if not tool.allow or tool.labels or needs_result(tool):
         return True
-    family = name.partition("_")[0]
-    patterns = [*policy.patterns, *(pattern for rule in policy.rules for pattern in rule.tools)]
-    if any(pattern.startswith(family) and globs.matches(pattern, name) for pattern in patterns):
+    if any(_is_about(pattern, name) for pattern in policy.patterns):
         return True
-    return any(name in globs.api_name(rule.when.source) for rule in policy.rules if rule.when)
+    return any(names(rule, name) for rule in policy.rules if rule.mode == "enforce")
+
+
+def names(rule: Rule, name: str) -> bool:
+    """Whether a rule names such a request, among its tools or in its condition."""
+    is_in_condition = rule.when is not None and name in globs.api_name(rule.when.source)
+    return is_in_condition or any(_is_about(pattern, name) for pattern in rule.tools)
+
+
+def _is_about(pattern: str, name: str) -> bool:
+    """`resources/*` is, and `*_read` is not."""
+    return pattern.startswith(name.partition("_")[0]) and globs.matches(pattern, name)
 
 
 def needs_result(tool: ToolPolicy) -> bool:

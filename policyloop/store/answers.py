@@ -12,7 +12,7 @@ from policyloop.checks.content import Json, sendable
 from policyloop.checks.schema import InputSchema
 from policyloop.core.events import Settled
 from policyloop.core.state import State
-from policyloop.store import chats
+from policyloop.store import chats, claims
 from policyloop.store.database import Transaction, escape
 from policyloop.store.errors import CannotAnswer
 from policyloop.store.letter import Letter
@@ -133,6 +133,8 @@ def record_finding(
         _lock(sql, letter_id, ("open", "paused", "resumed", "resolved"))
         for past in chosen:
             _insert(sql, state.chat_id, f"{past.run_id} {past.id}", finding, ("happened",))
+            if past.claim:  # for a branch that has not seen the write, such as a proxy that is started again
+                sql.each([claims.conclude(state.chat_id, past.claim, "done" if happened else "void")])
         if {event.write_id for event in findings_for(sql, state, at)} >= writes.keys():
             note = f"Settled{f' by {by}' if by else ''}."
             sql("UPDATE policyloop_letters SET unknown_write = 0, note = ? WHERE id = ?", escape(note), letter_id)

@@ -1,17 +1,18 @@
 """A write is claimed before it runs, so that another branch of its chat can see it. A claim holds no content."""
 
-from typing import Literal, NamedTuple
+from typing import Final, Literal, NamedTuple
 
 from policyloop.core.memory import Claim
 from policyloop.store.database import Database, Statement
 
 _ONE = "chat = ? AND digest = ? AND number = ?"
+_GRAVEST_FIRST: Final = ("running", "unknown", "done", "void")
 
 
 class Twin(NamedTuple):
     """The writes that other branches have made with a claim's key."""
 
-    status: Literal["running", "done", "unknown"]
+    status: Literal["running", "done", "unknown", "void"]  # "void": a person has found that it had no effect
     total: int
     made_at: float
 
@@ -22,7 +23,7 @@ def take(chat_id: str, claim: Claim, at: float, seconds: float) -> Statement:
     return statement, (chat_id, claim.key, claim.number, at, seconds)
 
 
-def conclude(chat_id: str, claim: Claim, status: Literal["done", "unknown"]) -> Statement:
+def conclude(chat_id: str, claim: Claim, status: Literal["done", "unknown", "void"]) -> Statement:
     return f"UPDATE policyloop_writes SET status = ? WHERE {_ONE}", (status, chat_id, claim.key, claim.number)
 
 
@@ -44,9 +45,7 @@ def twin_of(database: Database, chat_id: str, claim: Claim) -> Twin | None:
         return None
     statuses = {status for _, _, status in rows}
     number, made_at, _ = rows[-1]
-    if "running" in statuses:
-        return Twin("running", number + 1, made_at)
-    return Twin("unknown" if "unknown" in statuses else "done", number + 1, made_at)
+    return Twin(next(status for status in _GRAVEST_FIRST if status in statuses), number + 1, made_at)
 
 
 def purge(database: Database, before: float) -> None:

@@ -8,6 +8,7 @@ import threading
 from datetime import UTC, datetime
 
 import pytest
+from mcp.types import CLIENT_CAPABILITIES_META_KEY
 
 from policyloop.core import turns
 from policyloop.core.call import MAY_HAVE_LANDED
@@ -244,6 +245,33 @@ async def test_a_question_holds_up_only_its_call_and_costs_no_time():
         assert await host.said("charge", amount=5) == "charged 5"
         host.send(id=host.heard[0]["id"], result={"action": "accept"})
         assert await waiting == "charged 500"
+
+
+@pytest.mark.parametrize("has_handshake", [True, False])
+@pytest.mark.parametrize(("seconds", "said"), [(59, "Paid."), (61, "No approval came in time")])
+@in_loop
+async def test_98_a_late_approval_has_expired(seconds, said, has_handshake):
+    engine, call = engine_for(rule("tool_call", "ask", expires="1m")), {"name": "echo", "arguments": {"text": "Paid."}}
+    async with hosting(engine, BARE, capabilities={"elicitation": {}}) as host:
+        if has_handshake:
+            response = host.request("tools/call", call)
+            await until(lambda: host.heard)
+            engine.shared.clock.advance(seconds)
+            host.send(id=host.heard[0]["id"], result={"action": "accept"})
+        else:
+            call["_meta"] = {CLIENT_CAPABILITIES_META_KEY: {"elicitation": {}}}
+            [key] = (await host.request("tools/call", call))["result"]["inputRequests"]
+            engine.shared.clock.advance(seconds)
+            response = host.request("tools/call", {**call, "inputResponses": {key: {"action": "accept"}}})
+        assert said in (await response)["result"]["content"][0]["text"]
+
+
+@in_loop
+async def test_a_shadow_policy_is_heard_and_changes_nothing():
+    engine, heard = engine_for(shadow=engine_for(rule("tool_call", "trip", tools=["echo"])).policy), []
+    async with hosting(engine, BARE, on_shadow=heard.append) as host:
+        assert [await host.said(name, text="Hi.") for name in ("a_b", "echo", "a_b")] == ["Hi."] * 3
+    assert [(each.action, each.rule, each.tool) for each in heard] == [("trip", "it", "echo")]
 
 
 @pytest.mark.parametrize("base", ["default", "coding", "strict"])
@@ -575,6 +603,8 @@ async def test_a_policy_may_spell_a_name_as_the_server_does():
         (rule("tool_call", "ask", "!run.prompt.contains('refund')"), "the rule it reads run.prompt"),
         (rule("tool_call", "rewrite") + "set = { why = 'run.prompt' }", "the rule it reads run.prompt"),
         (rule("tool_call", "ask", "!trusted(call.input.to)"), "the rule it uses trusted()"),
+        (rule("tool_call", "ask", "tool.name == 'prompts/get'"), "expressions see as prompts_get"),
+        (rule("tool_call", "ask", tools=["resources/*"], mode="shadow"), "sees no resources_read until"),
     ],
 )
 def test_what_cannot_hold_is_named_when_the_policy_is_attached(policy, warning):

@@ -161,13 +161,14 @@ def test_a_server_that_hangs_and_dies(proxy, journal, mode):
 
 
 def test_stdout_is_only_the_protocol_with_a_noisy_server(proxy):
-    policy = "[budget]\nmax_cost_usd = 1.0\nmax_turns = 1"
+    policy = "[budget]\nmax_cost_usd = 1.0\nmax_turns = 1\n" + rule("tool_call", "trip", mode="shadow")
     given = b"\xef\xbb\xbf" + b"\n".join(opening("echo", text="é" * 500))
     ended = subprocess.run(proxy([*BARE, "noisy"], policy), input=given, capture_output=True, timeout=60)
     first, second = map(json.loads, ended.stdout.splitlines())
     assert (ended.returncode, first["id"], second["result"]["content"][0]["text"]) == (0, 1, "é" * 500)
     assert b"warning: budget.max_cost_usd has no effect" in ended.stderr
     assert b"[budget.max_turns]" in ended.stderr
+    assert b"in shadow: turn 1: trip echo [it]" in ended.stderr
     assert b"Traceback" not in ended.stderr
 
 

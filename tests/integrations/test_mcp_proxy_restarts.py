@@ -1,11 +1,14 @@
 """Row 80: what a proxy that is started again knows of the writes before it."""
 
 import asyncio
+import re
 import threading
 
 import pytest
+from click.testing import CliRunner
 
 from policyloop import StoreError
+from policyloop.cli import main
 from policyloop.session import MAY_HAVE_LANDED
 from policyloop.store.database import Database
 from policyloop.testing import VirtualClock
@@ -126,6 +129,31 @@ async def test_82_an_unknown_write_leaves_a_letter_at_once():
     assert (letter["tool"], letter["unknown_write"], letters(engine)) == ("charge", True, [letter])
     assert letter["id"] in host.warnings[0]
     assert_sendable(letter["messages"])
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+@pytest.mark.parametrize(("finding", "charges"), [("--did-not-happen", [1, 1]), ("--happened", [1])])
+@in_loop
+async def test_97_a_write_that_a_person_has_settled_is_made_once(finding, charges, restarts):
+    engine, shop = engine_for(), Shop(TimeoutError())
+    with serving(shop.tools) as url:
+        async with hosting(engine, url) as host:
+            await host.call("charge", amount=1)
+            settle = re.search("`policyloop (.*)`", host.warnings[0])[1].split()
+            assert CliRunner().invoke(main, [*settle, finding]).exit_code == 0
+            said = await (once(engine, url, amount=1) if restarts else host.said("charge", amount=1))
+    assert (shop.charges, "already succeeded" in said) == (charges, finding == "--happened")
+
+
+@in_loop
+async def test_a_settled_write_that_is_in_doubt_again_is_refused_again():
+    engine, shop = engine_for(), Shop(TimeoutError(), TimeoutError())
+    with serving(shop.tools) as url:
+        await once(engine, url, amount=1)
+        assert CliRunner().invoke(main, ["dlq", "settle", letters(engine)[0]["id"], "--did-not-happen"]).exit_code == 0
+        for _ in range(2):
+            await once(engine, url, amount=1)
+    assert shop.charges == [1, 1]
 
 
 @pytest.fixture

@@ -2,9 +2,12 @@
 
 import base64
 import json
+import re
 
 import pytest
+from click.testing import CliRunner
 
+from policyloop.cli import main
 from policyloop.session import WITHHELD
 from tests.support.proxy import BARE, hosting, in_loop, letters, until, watching
 from tests.support.runs import Shop, engine_for, rule
@@ -99,6 +102,14 @@ async def test_a_credential_that_the_server_was_given_is_hidden_in_results_unles
 
 
 @in_loop
+async def test_a_mark_in_a_resource_is_not_written_back(monkeypatch):
+    monkeypatch.setenv("SHOP_API_KEY", SECRET)
+    async with hosting(engine_for(), BARE) as host:
+        got = await read(host, result={"contents": resources(SECRET)})
+        assert "was not run" in await host.said("echo", text=got["result"]["contents"][0]["text"])
+
+
+@in_loop
 async def test_92_nothing_of_a_withheld_result_reaches_the_host():
     async with hosting(engine_for(WITHHOLD), BARE) as host:
         assert await host.call("says", result=result_with(EMAIL)) == {"content": [text(WITHHELD)]}
@@ -170,6 +181,7 @@ async def test_100_a_policy_can_deny_resources_and_prompts(policy):
         "",
         rule("tool_call", "feedback", "call.input.amount > 100"),
         rule("tool_call", "ask", tools=["*_read", "*_get"]),
+        rule("tool_call", "ask") + rule("tool_call", "trip", id="trial", tools=["resources/*"], mode="shadow"),
         "[budget]\nmax_tool_calls = 1\n[tools.'*']\nmax_calls = 1\nmax_result_chars = 200",
     ],
 )
@@ -202,6 +214,14 @@ async def test_100_the_server_s_error_about_a_resource_keeps_its_code():
         got = await read(host, error={"code": -32002, "message": f"No {EMAIL} here.", "data": {"who": EMAIL}})
     assert (got["error"]["code"], got["error"]["data"]) == (-32002, {"who": "[redacted]"})
     assert "No [redacted] here." in got["error"]["message"]
+
+
+def test_100_lint_knows_the_names_of_the_requests(tmp_path):
+    (tmp_path / "tools.json").write_text(json.dumps([{"name": "echo", "inputSchema": {"type": "object"}}]))
+    tables = "tools.echo.effect = 'read'\ntools.'prompts/get'.allow = false\ntools.'resource/read'.allow = false"
+    (tmp_path / "policy.toml").write_text(f"version = 1\n{tables}")
+    linted = CliRunner().invoke(main, ["lint", str(tmp_path / "policy.toml"), "--tools", str(tmp_path / "tools.json")])
+    assert re.findall("no tool is called `(.*)`", linted.output) == ["resource/read"]
 
 
 @in_loop

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -14,16 +15,20 @@ from policyloop.session import PendingCall
 from mcp import types
 
 _KEY = "policyloop-approval-"
+_OUR_KEY = re.compile(rf"{_KEY}(?P<digest>\w+)-(?P<expiry>\d+)")
 
 
 class Answer(NamedTuple):
     digest: str  # of the exact call that it is for
     approved: bool
+    expires_at: float | None
+    given_at: float
 
 
 class Approvals:
-    def __init__(self, to_host: Callable[[Json], None]) -> None:
+    def __init__(self, to_host: Callable[[Json], None], now: Callable[[], float]) -> None:
         self._to_host = to_host
+        self._now = now
         self._questions: dict[str, asyncio.Future[Json]] = {}
         self._kept: dict[str, Answer] = {}  # by tool
 
@@ -38,12 +43,14 @@ class Approvals:
         form = {"message": text, "requestedSchema": {"type": "object", "properties": {}}}
         request = {"method": "elicitation/create", "params": form}
         if meta:
-            raise NotACall({"result": {"resultType": "input_required", "inputRequests": {_KEY + call.digest: request}}})
+            key = f"{_KEY}{call.digest}-{round((call.expires_at or 0) * 1000)}"
+            raise NotACall({"result": {"resultType": "input_required", "inputRequests": {key: request}}})
         id = new_id()
         self._questions[id] = question = asyncio.get_running_loop().create_future()
         self._to_host({"jsonrpc": "2.0", "id": id, **request})
         try:
-            return Answer(call.digest, _accepts(await asyncio.shield(question)))
+            response = await asyncio.shield(question)
+            return Answer(call.digest, _accepts(response), call.expires_at, self._now())
         finally:
             if self._questions.pop(id, None):
                 self._to_host({"jsonrpc": "2.0", "method": CANCELLED, "params": {"requestId": id}})
@@ -60,8 +67,10 @@ class Approvals:
         params = exchange.params
         responses = params.get("inputResponses")
         for key in responses if isinstance(responses, dict) else ():
-            if key.startswith(_KEY):
-                return Answer(key.removeprefix(_KEY), _accepts(params.pop("inputResponses")[key]))
+            ours = _OUR_KEY.fullmatch(key)
+            if ours:
+                response = params.pop("inputResponses")[key]
+                return Answer(ours["digest"], _accepts(response), int(ours["expiry"]) / 1000, self._now())
         return self._kept.pop(exchange.name, None) if responses or params.get("requestState") else None
 
     def keep(self, exchange: Exchange, answer: Answer) -> None:

@@ -9,7 +9,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from policyloop.checks.content import Json
 from policyloop.checks.fingerprint import digest
@@ -41,14 +41,16 @@ class Calls:
         runtime = AsyncRuntime(engine.shared.clock)
         self._runner = Runner(engine.shared, self._seen[0], runtime, host, state, is_leased=False)
         self.session = self._runner.session
+        self.reporter = self._runner.reporter
         self._queues: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._tools: Mapping[str, Known] = {}
         self._letters: dict[Stop, str] = {}  # of the stops that hold
         self._is_closed = False
         self._report_policy()
 
-    def scrubbed(self, value: Any) -> Any:
-        return self._runner.reporter.scrubber.value(value)
+    def now(self) -> float:
+        self.session.catch_up()
+        return self.session.now()
 
     def offer(self, tools: Mapping[str, Known]) -> None:
         self._tools = tools
@@ -76,10 +78,11 @@ class Calls:
         async with AsyncExitStack() as stack:
             for name in self._queues_for(exchange.name):
                 await stack.enter_async_context(self._queues[name])
+            await self._hear_findings(exchange.name)
             self._begin_run_if_due()
             call = self.session.add_call(new_id(), exchange.name, exchange.input)
             if answer:
-                self.session.answered(call.id, answer.approved, answer.digest)
+                self.session.answered(call.id, **answer._asdict())
             await self._attempt(call, exchange)
             if call.question:
                 self.session.drop(call)  # so that it holds up nothing. It is brought again with the answer
@@ -115,6 +118,12 @@ class Calls:
         if name not in self._tools or self.session.setup.policy_of(name).effect == "read":
             return []
         return ["*", name] if self.session.policy.reads_history else [name]
+
+    async def _hear_findings(self, tool: str) -> None:
+        """A person may have settled an unknown write, through its letter."""
+        if any(past.claim and past.tool == tool for past in self.session.state.memory.unknown_writes):
+            for finding in await self._runner.findings():
+                self.session.record(finding)
 
     def _begin_run_if_due(self) -> None:
         session = self.session
@@ -152,13 +161,16 @@ class Calls:
         elif call.is_unknown and call.claim and not stop:
             letter = await self._store(None)
         if call.is_unknown and self.session.setup.policy_of(call.tool).on_unknown == "refuse":
+            way_out = f" Once you know, say so with `policyloop dlq settle {letter}`." if letter else ""
             self._warn(
-                f"{call.tool} may have taken effect, so the same call is refused for a time.{_record(letter)}"
+                f"{call.tool} may have taken effect, so the same call is refused for a time.{way_out}"
                 f' If the tool only reads, set tools.{call.tool}.effect = "read" in the policy.'
             )
         if stop is None:
             return ""
-        return _notice(stop, self.session.now(), is_for_all) + _record(letter or self._letters.get(stop, ""))
+        letter = letter or self._letters.get(stop, "")
+        notice = _notice(stop, self.session.now(), is_for_all)
+        return f"{notice} The record is {letter}." if letter else notice
 
     async def _store(self, stop: Decision | None) -> str:
         tools = [tool for tool in self._tools.values() if tool.signature.is_offered]
@@ -179,7 +191,3 @@ def _notice(stop: Stop, now: float, is_for_all: bool) -> str:
         f"The policy has stopped this call {why} Other calls can be made. This one is held for"
         f" {seconds} seconds, or until another does something new."
     )
-
-
-def _record(letter: str) -> str:
-    return f" The record is {letter}." if letter else ""

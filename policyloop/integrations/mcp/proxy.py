@@ -24,6 +24,7 @@ from policyloop.integrations.mcp.upstream import CANCELLED, Upstream, modern_met
 from policyloop.loop.events import Listener
 from policyloop.loop.runner import Host
 from policyloop.policy.mcp_requests import needs_result, speaks_of
+from policyloop.session import Decision
 
 # isort: split
 from mcp import MCPError, types
@@ -45,6 +46,7 @@ class Proxy:
         context: Mapping[str, Any] | None = None,
         headers: Mapping[str, str] | None = None,
         on_event: Listener | None = None,
+        on_shadow: Callable[[Decision], None] | None = None,
         warn: Callable[[str], None],
     ) -> None:
         self._to_host = to_host
@@ -52,10 +54,11 @@ class Proxy:
         host = Host(context=context, on_event=on_event, secrets=tuple(secrets_of(address, headers)))
         self._upstream = Upstream(address, headers, self._from_server)
         self._calls = Calls(engine, host, words_of(address), warn)
+        self._calls.reporter.on_shadow = on_shadow
         self._session = self._calls.session
         self._catalog = Catalog(self._upstream, self._calls.offer)
         self._listings = Listings()
-        self._approvals = Approvals(to_host)
+        self._approvals = Approvals(to_host, self._calls.now)
         self._requests: dict[str | int, asyncio.Task[None]] = {}  # those that have no response yet
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -218,13 +221,14 @@ class Proxy:
 
     def _failure(self, exchange: Exchange, text: str) -> Json:
         hide = partial(self._session.redacted, exchange.name)
+        scrub = self._calls.reporter.scrubber.value
         if exchange.method == TOOL_CALL:
-            result = results.failed(exchange.result, text, hide, self._calls.scrubbed)
+            result = results.failed(exchange.result, text, hide, scrub)
             return {"result": {**result, "resultType": "complete"} if modern_meta(exchange.params) else result}
         # Only a tool's result can be flagged as an error.
         response = _error(exchange.error.code if exchange.error else types.INTERNAL_ERROR, text)
         if exchange.error and exchange.error.data is not None:
-            response["error"]["data"] = results.redacted_value(self._calls.scrubbed(exchange.error.data), hide)
+            response["error"]["data"] = results.redacted_value(scrub(exchange.error.data), hide)
         return response
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from policyloop.cel import TRUSTED
 from policyloop.policy import Policy, Rule, load
+from policyloop.policy.mcp_requests import PROMPTS, RESOURCES, names, speaks_of
 
 _TOOL_SETTINGS = {"strict": "the host makes the requests", "idempotency_key": "MCP has no place for one"}
 
@@ -16,6 +17,10 @@ def unhonoured(policy: Policy) -> Iterator[str]:
             yield f"budget.{name} has no effect: the proxy sees no tokens"
     for rule in policy.rules:
         yield from (f"the rule {rule.id} {problem}" for problem in _problems(rule))
+    for name in (RESOURCES, PROMPTS):
+        for rule in policy.shadow_rules:
+            if names(rule, name) and not speaks_of(policy, name):
+                yield f"the shadow rule {rule.id} sees no {name} until the policy has a table for it, or a live rule"
     for pattern, settings in policy.patterns.items():
         for name, why in _TOOL_SETTINGS.items():
             if name in settings and settings[name].value:
@@ -29,6 +34,9 @@ def _problems(rule: Rule) -> Iterator[str]:
     if rule.on == "finish":
         yield "has no effect: the proxy never sees the model's answer"
         return
+    for method in ("resources/read", "prompts/get"):
+        if rule.when and method in rule.when.source:
+            yield f"names {method}, which expressions see as {method.replace('/', '_')}"
     programs = [program for _, program in rule.sets] + ([rule.when] if rule.when else [])
     paths = {reference.path[:2] for program in programs for reference in program.references}
     if any(("run", name) in paths for name in ("total_tokens", "context_tokens", "cost_usd")):

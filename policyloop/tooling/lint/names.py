@@ -8,6 +8,7 @@ from policyloop.cel.spelling import closest, suggest
 from policyloop.cel.tree import Node
 from policyloop.policy import Finding, Policy, globs
 from policyloop.policy.draft import Draft
+from policyloop.policy.mcp_requests import PROMPTS, RESOURCES, speaks_of
 from policyloop.tooling.lint.constants import Constants
 
 TOOL_NAME = ("tool", "name")
@@ -22,8 +23,9 @@ def unknown_tools(draft: Draft, policy: Policy, tools: Collection[str], shared: 
         *((group, globs.matches) for group in _patterns(draft, policy)),
         *((group, operator.eq) for group in _compared_names(draft)),
     ]
+    known = [*tools, *(name for name in (RESOURCES, PROMPTS) if speaks_of(policy, name))]
     for group, matches in groups:
-        unknown = [(name, at) for name, at in group if not any(matches(name, tool) for tool in tools)]
+        unknown = [(name, at) for name, at in group if not any(matches(name, tool) for tool in known)]
         others = [tool for tool in tools if not any(matches(name, tool) for name, _ in group)] if unknown else []
         for name, at in unknown:
             is_glob = matches is globs.matches and globs.is_glob(name)
