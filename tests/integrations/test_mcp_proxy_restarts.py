@@ -1,6 +1,7 @@
 """Row 80: what a proxy that is started again knows of the writes before it."""
 
 import asyncio
+import random
 import re
 import threading
 
@@ -192,3 +193,42 @@ async def test_with_checkpoints_no_write_runs_unless_it_is_claimed(outage):
         assert "could not be saved" in await once(engine_for("recovery.checkpoints = true"), url, amount=1)
         assert await once(engine_for("recovery.checkpoints = false"), url, amount=2) == "charged 2"
     assert shop.charges == [2]
+
+
+@pytest.mark.parametrize("seed", range(4))
+@in_loop
+async def test_no_write_in_doubt_is_made_again_whatever_overlaps_is_cancelled_or_restarts(seed):
+    chance, clock, made = random.Random(seed), VirtualClock(), []
+
+    def charge(amount: int):
+        made.append(amount)
+        if amount % 2:
+            raise TimeoutError
+
+    policy = "writes.max_unknown_in_a_row = 99\nbudget.max_tool_calls = 12\ntools.lookup.effect = 'read'"
+    with serving([charge, Shop().lookup]) as url:
+        for _ in range(3):
+            engine = engine_for(policy, clock=clock)
+            async with hosting(engine, url) as host:
+                responses = {}
+                for _ in range(30):
+                    name, arguments = chance.choice(
+                        [("charge", {"amount": chance.randrange(8)}), ("lookup", {"key": "a"})]
+                    )
+                    response = host.request("tools/call", {"name": name, "arguments": arguments})
+                    responses[host.last_id] = response
+                    for _ in range(chance.randrange(40)):
+                        await asyncio.sleep(0)
+                    if chance.random() < 0.2:
+                        host.send(method="notifications/cancelled", params={"requestId": host.last_id})
+                        del responses[host.last_id]
+                    elif chance.random() < 0.5:
+                        await response
+                    clock.advance(chance.choice([0, 0, 100, 400]))
+            assert [each.result() for each in responses.values() if each.done() and "error" in each.result()] == []
+            assert set(claims(engine)) <= {"unknown"}
+    doubted = [amount for amount in made if amount % 2]
+    assert doubted
+    assert len(doubted) == len(set(doubted))
+    for letter in letters(engine):
+        assert_sendable(letter["messages"])
