@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import NamedTuple
 
+from policyloop.cel import CelError, Program
 from policyloop.checks.content import SERVER_CALLS, Json
 from policyloop.core import results
 from policyloop.core.call import Call
@@ -12,7 +13,7 @@ from policyloop.core.changes import Remember
 from policyloop.core.events import Told
 from policyloop.core.rules import STOPS, Evaluation
 from policyloop.policy import Policy, Rule
-from policyloop.policy.source import Place
+from policyloop.policy.source import Place, dotted
 
 _MAX_RESULT_CHARS = 100_000
 
@@ -29,12 +30,13 @@ def unenforceable(policy: Policy, tool: str) -> Iterator[Unenforceable]:
         return  # it is never offered
     for rule in policy.rules:
         can_act = rule.on == "tool_result" and rule.action in ("label", *STOPS)
-        if not can_act and rule.mode == "enforce" and _names(rule, tool):
+        if not can_act and rule.mode == "enforce" and _names(rule, tool, policy.params):
             is_named = tool in rule.tools or not rule.tools or "*" in rule.tools
             yield Unenforceable(f"the rule {rule.id} ({rule.on}, {rule.action})", rule.place.at("action"), is_named)
-    for name, setting in policy.patterns.get(tool, {}).items():
-        if name in ("max_calls", "once", "redact", "failed_when") and setting.value not in (False, ()):
-            yield Unenforceable(f"tools.{tool}.{name}", setting.place, True)
+    for name, setting in policy.settings(tool).items():
+        is_for_it = setting.place.key[:2] != ("tools", "*") and setting.value not in (False, ())
+        if name in ("max_calls", "once", "redact", "failed_when") and is_for_it:
+            yield Unenforceable(dotted(setting.place.key), setting.place, setting.place.key[1] == tool)
 
 
 def why_not(what: str, tool: str) -> str:
@@ -44,14 +46,24 @@ def why_not(what: str, tool: str) -> str:
     )
 
 
-def _names(rule: Rule, tool: str) -> bool:
-    """A rule for every tool is about those that we run, unless its condition names this one."""
+def _names(rule: Rule, tool: str, params: Json) -> bool:
+    """A rule for every tool is about those that we run, unless its condition picks this one by name."""
     if rule.on not in ("tool_call", "tool_error", "tool_result") or rule.place.file.startswith("builtin:"):
         return False
     if rule.tools and "*" not in rule.tools:
         return rule.applies_to(tool)
-    source = rule.when.source if rule.when and rule.reads("tool", "name") else ""
-    return any(f"== {quote}{tool}{quote}" in " ".join(source.replace("==", " == ").split()) for quote in "\"'")
+    if rule.when is None or not rule.reads("tool", "name"):
+        return False
+    holds = _holds_for(rule.when, tool, params)
+    return holds is True or (holds is None and _holds_for(rule.when, "", params) is False)
+
+
+def _holds_for(condition: Program, tool: str, params: Json) -> bool | None:
+    """None if the tool's name does not settle it."""
+    try:
+        return bool(condition.evaluate({"tool": {"name": tool}, "params": params}))
+    except CelError:
+        return None
 
 
 def take_in(ev: Evaluation, content: list[Json], told: list[Told]) -> None:

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from policyloop.cel import TRUSTED, Program
 from policyloop.cel.tree import Node
 from policyloop.policy import globs
-from policyloop.policy.layers import DEFAULT, Layers
-from policyloop.policy.model import Policy, Rule, Setting
+from policyloop.policy.layers import BUILTINS, DEFAULT, Layers
+from policyloop.policy.model import Policy, Rule, Setting, rivals
 from policyloop.policy.source import Place
 from policyloop.policy.tightness import is_as_tight
 from policyloop.policy.variables import Effect
@@ -98,6 +98,18 @@ class Lock:
             if self.holds(setting.place):
                 guards |= {("retry", name): setting.place for name in setting.value}
         return guards
+
+    def restore(self, tool: str, settings: dict[str, Setting]) -> None:
+        """Users cannot edit a built-in file, so where one would loosen a tool's setting, it gives way."""
+        alone = self.floor.settings(tool)
+        guarded = {guard.key for guard in self.tool_guards if globs.matches(guard.pattern, tool)}
+        for key, new in list(settings.items()):
+            old = alone.get(key)
+            if new.place.file not in BUILTINS or guarded.isdisjoint(rivals(key)):
+                continue
+            if not is_as_tight("tools", key, new.value, old.value if old else None):
+                del settings[key]
+                settings.update({each: alone[each] for each in rivals(key) if each in alone})
 
     def least_effect(self, tool: str, declared: Effect | None, claimed: Effect | None) -> Effect:
         """The loosest effect that a tool may have. Its code may be tighter than a locked table, and no looser."""

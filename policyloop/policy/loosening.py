@@ -97,7 +97,8 @@ def _in_tools(policy: Policy, lock: Lock) -> Iterator[Finding]:
     for pattern, settings in policy.patterns.items():
         for key, new in settings.items():
             old = lock.floor.patterns.get(pattern, {}).get(key)
-            if (old and old.place == new.place) or new.value is None:  # None did not compile
+            is_inherited = new.place.file in BUILTINS or (old and old.place == new.place)  # see `Lock.restore`
+            if is_inherited or new.value is None:  # None did not compile
                 continue
             broken = [guard for guard in lock.tool_guards if _breaks(policy, lock.floor, guard, pattern, key)]
             direct = [guard for guard in broken if guard.place.key[2:] == new.place.key[2:]]

@@ -283,6 +283,8 @@ class Policy:
         matching = [pattern for pattern in self.patterns if globs.matches(pattern, name)]
         for pattern in sorted(matching, key=globs.specificity):
             override(settings, self.patterns[pattern])
+        for lock in self.locks:
+            lock.restore(name, settings)
         return settings
 
     def effect_of(self, name: str, declared: Effect | None, claimed: Effect | None) -> Effect:

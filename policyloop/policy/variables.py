@@ -68,7 +68,7 @@ class RunFacts(cel.Struct):
     total_tokens: Annotated[int, "Input, output, cache read and cache write tokens so far."] = 0
     context_tokens: Annotated[int, "The size of the conversation at the last reply."] = 0
     depth: Annotated[int, "0 for a run of its own, 1 for a run started inside a tool, and so on."] = 0
-    history: Annotated[list[PastCall], "Earlier calls, this turn's too, oldest first."] = field(default_factory=list)
+    history: Annotated[list[PastCall], "The chat's calls, this turn's too, oldest first."] = field(default_factory=list)
     seconds: float = 0.0
     cost_usd: Annotated[float, "Dollars spent so far, at list prices."] = 0.0
     labels: Annotated[list[str], "The labels of the results that the chat has had."] = field(default_factory=list)
@@ -82,7 +82,7 @@ class RunFacts(cel.Struct):
 @dataclass(slots=True)
 class ToolFacts(cel.Struct):
     name: Annotated[str, "The tool's name, as the model gave it."] = ""
-    effect: Annotated[Effect, "The effect that the policy gives it."] = "write"
+    effect: Annotated[Effect, "Its effect, from the policy or its own code."] = "write"
 
 
 @dataclass(slots=True)

@@ -181,6 +181,13 @@ def test_a_built_in_policy_that_loosens_can_be_set_back(org):
     assert loads("extends = 'builtin:coding'\nbudget.max_turns = 50", baseline=baseline).budget.max_turns == 50
 
 
+def test_a_built_in_glob_gives_way_for_the_tools_that_are_locked(org):
+    policy = loads("extends = 'builtin:coding'", baseline=org("tools.'pay*'.on_unknown = 'refuse'"))
+    held, free = policy.tool("pay_shell_company"), policy.tool("shell")
+    assert (held.on_unknown, held.fingerprint.ignore, held.max_result_chars) == ("refuse", (), 30_000)
+    assert (free.on_unknown, free.fingerprint.ignore) == ("warn", ("description", "timeout"))
+
+
 def test_each_of_two_locks_holds(org):
     org("budget.max_turns = 50\nbudget.max_depth = 1")
     org("extends = 'org.toml'\nbudget.max_turns = 20", "unit.toml")

@@ -29,7 +29,9 @@ def passes(case, policy, top=""):
     assert result.exit_code == 0, result.output
 
 
-@pytest.mark.parametrize("path", [*BUILTINS, *(f"policies/{name}.toml" for name in ("support", "research", "batch"))])
+@pytest.mark.parametrize(
+    "path", [*BUILTINS, *(f"policies/{name}.toml" for name in ("support", "research", "batch", "baseline", "coding"))]
+)
 def test_shipped_policies_lint_clean_and_are_fully_covered(path, monkeypatch):
     monkeypatch.chdir(ROOT)
     for result in (policyloop("lint", "--strict", path), policyloop("test", "--coverage", "100", path)):
