@@ -53,6 +53,7 @@ def test_an_engine_loads_neither_the_sdk_nor_an_extra():
         "pydantic_ai",
         "langchain",
         "opentelemetry",
+        *("phonenumbers", "stdnum", "sqlglot", "policyloop.cel.sql", "policyloop.cel.shell.grammar"),
     }
     assert heavy.isdisjoint(loaded)
 

@@ -54,6 +54,8 @@ LOOSENINGS = [
     (PRICE.format(3), "prices.m.cache_read_mtok = 0", "prices.m.cache_read_mtok"),
     ("recovery.checkpoints = true", "recovery.checkpoints = 'writes'", "recovery.checkpoints"),
     ("dlq.default.url = 'sqlite:a.db'", "dlq.default.url = 'sqlite:b.db'", "dlq.default.url"),
+    (WRITES, "approvals.expires = '30d'", "approvals.expires"),
+    ("model.fallback = []", "model.fallback = ['other']", "model.fallback"),
     ("hints.summary = 'Stop.'", "hints.summary = 'Go on.'", "hints.summary"),
     ("redact.named.id = 'B-\\d+'", "redact.named.id = 'never'", "redact.named.id"),
     ("tools.a.max_calls = 1", "mcp.idle_reset = '1ms'", "mcp.idle_reset"),
