@@ -100,6 +100,10 @@ def _learnt(state: State, event: events.Learnt) -> None:
         state.memory.remember(past)
     state.inherited_words += event.words
     state.memory.labels = list(dict.fromkeys([*state.memory.labels, *event.labels]))
+    call = state.calls.get(event.within)
+    if call:
+        labels = [*call.labels, *event.labels, *(label for past in event.calls for label in past.labels)]
+        call.labels = list(dict.fromkeys(labels))
     if event.are_earlier:
         state.memory.hear_user()
 

@@ -75,6 +75,7 @@ class Learnt(_Event, frozen=True):
     are_earlier: bool = False
     words: list[str] = []  # what people said to the parent
     labels: list[str] = []  # a history that was trimmed no longer has the calls that brought them
+    within: str = ""  # the call in which a sub-agent made them. Its result may repeat what they returned
 
 
 # A call that is "refused" counts as a failure though it never ran, and so does one that a person has "declined".

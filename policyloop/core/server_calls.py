@@ -1,6 +1,5 @@
 """The calls that the API runs itself. They are over by the time that we see them, so no rule can hold one back."""
 
-import json
 from collections.abc import Iterator
 from itertools import chain
 from typing import NamedTuple
@@ -12,10 +11,9 @@ from policyloop.core.call import Call
 from policyloop.core.changes import Remember
 from policyloop.core.events import Told
 from policyloop.core.rules import STOPS, Evaluation
+from policyloop.core.transcript import server_result_text
 from policyloop.policy import Policy, Rule
 from policyloop.policy.source import Place, dotted
-
-_MAX_RESULT_CHARS = 100_000
 
 
 class Unenforceable(NamedTuple):
@@ -102,8 +100,7 @@ def _remember(ev: Evaluation, use: Json, result: Json) -> None:
         ev.decide("trip", "engine.server_tool", f"In the policy, {why_not(part.what, name)}", call)
     rules = [rule for rule in policy.result_rules if rule.action in ("label", *STOPS)]
     if rules or policy.shadow_rules or ev.policy.reads_results:
-        text = body if isinstance(body, str) else json.dumps(_readable(body), ensure_ascii=False)
-        call.content = text[:_MAX_RESULT_CHARS]
+        call.content = server_result_text(body)
     bindings = ev.about_call(call, result=results.facts_of(call.content))
     ev.shadow(policy.shadow_rules, "tool_result", bindings, call)
     for rule in rules:
@@ -115,9 +112,3 @@ def _remember(ev: Evaluation, use: Json, result: Json) -> None:
     past.is_server = True
     past.content = call.content or None
     ev.add(Remember(past))
-
-
-def _readable(value: object) -> object:
-    if isinstance(value, dict):
-        return {key: _readable(item) for key, item in value.items() if not key.startswith("encrypted_")}
-    return [_readable(item) for item in value] if isinstance(value, list) else value

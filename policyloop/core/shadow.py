@@ -14,7 +14,7 @@ from policyloop.checks.content import Json
 from policyloop.core import budget, events, reading, writes
 from policyloop.core.apply import apply, apply_change
 from policyloop.core.call import Answer, Call
-from policyloop.core.changes import Ask, Change, Govern, Label, Price, Read, Remember, Settle, Shadowed, Succeed
+from policyloop.core.changes import Ask, Change, Count, Govern, Label, Price, Read, Remember, Settle, Shadowed, Succeed
 from policyloop.core.decide import decide
 from policyloop.core.decision import Decision
 from policyloop.core.differences import differences, is_news
@@ -24,7 +24,7 @@ from policyloop.core.rules import Evaluation
 from policyloop.core.setup import Setup
 from policyloop.core.state import State
 
-_OWN = (Govern, Price, Label, Remember)  # the changes that it makes for itself, in place of the live ones
+_OWN = (Govern, Price, Label, Remember, Count)  # it makes these for itself, in place of the live ones
 
 
 class Shadow:
@@ -55,7 +55,8 @@ class Shadow:
             event = replace(event, context=self._context())
         elif isinstance(event, events.Learnt):
             ev = Evaluation(self.setup, state, event.at)
-            event = replace(event, calls=[_relabelled(ev, past) for past in event.calls])
+            labels = [label for label in event.labels if label in self.setup.policy.labels]
+            event = replace(event, calls=[_relabelled(ev, past) for past in event.calls], labels=labels)
         own = decide(self.setup, state, event)
         found = differences(state, changes, [*own, *self._instead_of_asking(state, event, changes, own)])
 
@@ -88,7 +89,7 @@ class Shadow:
         again = Memory.of([_relabelled(ev, past) for past in live.memory.history])
         explained = {label for past in live.memory.history for label in past.labels}
         state.memory.history, state.memory.done = again.history, again.done
-        state.memory.labels = [*again.labels, *(label for label in live.memory.labels if label not in explained)]
+        state.memory.labels = [*again.labels, *sorted(policy.labels.intersection(live.memory.labels) - explained)]
         for call in state.calls.values():
             if call.fingerprint:
                 apply_change(state, self._read(state, call, call.given, []))

@@ -4,6 +4,8 @@ No function here changes its arguments. Those that a turn needs read only the hi
 rest, its calls' ids and a tally of its attachments, is passed in.
 """
 
+import json
+import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import groupby
 
@@ -25,6 +27,9 @@ from policyloop.core.call import MAY_HAVE_LANDED, interrupted
 from policyloop.core.events import Told
 from policyloop.policy.variables import Effect
 
+_NOT_RUN = re.compile(r"(?:Error \(\w+\): )?The call was not run")
+_MAX_SERVER_RESULT_CHARS = 100_000
+
 
 def opened(messages: list[Json], effect_of: Callable[[str], Effect]) -> list[Json]:
     """The history that a run starts from. Calls that `messages` leaves unanswered are closed as interrupted."""
@@ -35,18 +40,45 @@ def call_ids(messages: Iterable[Json]) -> set[str]:
     return {use["id"] for message in messages for use in of_type("tool_use", message["content"])}
 
 
-def calls_in_doubt(messages: list[Json]) -> Iterator[Told]:
-    """The calls of unknown outcome, in a history that came with no state. Our own words are then the only evidence.
+def calls_in(messages: list[Json]) -> Iterator[Told]:
+    """The calls of a history that came with no state. Our own words are then the only evidence of an unknown outcome.
 
     An error that quotes those words cannot pass for them: see `attempts.cleaned`.
     """
     uses: dict[str, Json] = {}
-    for message in messages:
-        uses.update((use["id"], use) for use in of_type("tool_use", message["content"]))
-        for result in of_type("tool_result", message["content"]):
-            use = uses.get(result["tool_use_id"])
-            if use and result.get("is_error") and says_unknown(text_of(result.get("content") or "")):
-                yield Told(use["id"], use["name"], use.get("input"), "unknown")
+    for block in (block for message in messages for block in blocks_of(message["content"])):
+        if block["type"] in ("tool_use", *SERVER_CALLS):
+            uses[block["id"]] = block
+        elif block.get("tool_use_id") in uses:
+            yield _told(uses[block["tool_use_id"]], block)
+
+
+def _told(use: Json, result: Json) -> Told:
+    call = (use["id"], use["name"], use.get("input"))
+    content = result.get("content") or ""
+    if use["type"] != "tool_use":
+        return Told(*call, "ok", server_result_text(content), is_server=True)
+    if not result.get("is_error"):
+        return Told(*call, "ok", content)
+    text = text_of(content)
+    if says_unknown(text):
+        return Told(*call, "unknown")
+    return Told(*call, "not_run" if _NOT_RUN.match(text) else "failed")
+
+
+def calls_in_doubt(messages: list[Json]) -> Iterator[Told]:
+    return (call for call in calls_in(messages) if call.status == "unknown")
+
+
+def server_result_text(body: object) -> str:
+    text = body if isinstance(body, str) else json.dumps(_readable(body), ensure_ascii=False)
+    return text[:_MAX_SERVER_RESULT_CHARS]
+
+
+def _readable(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: _readable(item) for key, item in value.items() if not key.startswith("encrypted_")}
+    return [_readable(item) for item in value] if isinstance(value, list) else value
 
 
 def says_unknown(text: str) -> bool:

@@ -115,7 +115,7 @@ class Executor:
     async def _invoke(self, call: Call, tool: Runnable, timeout: float, *, here: bool) -> Content | Fault:
         clock = self.runtime.clock
         deadline = clock.now() + timeout
-        parent, context = Parent(self.session, lambda: deadline - clock.now()), copy_context()
+        parent, context = Parent(self.session, call.id, lambda: deadline - clock.now()), copy_context()
         context.run(PARENT.set, parent)
         if self.reporter.tracer:
             self.reporter.tracer.attempt(call, context)

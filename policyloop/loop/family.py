@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -22,6 +22,7 @@ class Parent:
     """An attempt of a tool, inside which a run may be started."""
 
     session: Session
+    call_id: str
     time_left: Callable[[], float]
     is_over: bool = False  # then a task that the tool left behind is on its own
 
@@ -41,6 +42,7 @@ class ParentLink:
         self.depth = parent.session.state.run.depth + 1
         self._child = child
         self._parent = parent.session
+        self._call_id = parent.call_id
         self._time_left = parent.time_left
         self._is_joined = False
         self._deadline = 0.0
@@ -50,7 +52,7 @@ class ParentLink:
         self._dollars = 0.0
 
     def join(self, *, is_resumed: bool) -> None:
-        """What the child brings from an earlier run is its own, but for its unknown writes."""
+        """What the child brings from an earlier run is its own, but for its unknown writes and its labels."""
         child, memory = self._child, self._child.state.memory
         with child.lock:
             self._is_joined = True
@@ -59,7 +61,7 @@ class ParentLink:
             self._note_spend()
             in_parent = {(past.run_id, past.id) for past in self._parent.state.memory.history}
             self._known = in_parent & {(past.run_id, past.id) for past in memory.history}
-            self._tell_parent(memory.unknown_writes)
+            self._tell_parent(memory.unknown_writes, memory.labels)
             self._parent.has_sub_agents = True
             if not is_resumed:
                 self._pulled = self._parent.state.run.first_call
@@ -110,10 +112,10 @@ class ParentLink:
         if news or words or labels:
             child.append(events.Learnt(child.now(), news, are_earlier, words, labels))
 
-    def _tell_parent(self, calls: list[Past]) -> None:
+    def _tell_parent(self, calls: list[Past], labels: Sequence[str] = ()) -> None:
         news = self._news(calls, self._parent)
-        if news:
-            self._parent.append(events.Learnt(self._parent.now(), news))
+        if news or labels:
+            self._parent.append(events.Learnt(self._parent.now(), news, labels=list(labels), within=self._call_id))
 
     def _news(self, calls: list[Past], hearer: Session) -> list[Past]:
         """A sub-agent is there to keep its results apart, so they pass only to a policy that reads them."""

@@ -97,8 +97,12 @@ def _next_run(runner: Runner, messages: list[Json], output: Any, *, is_whole: bo
     count = 0 if is_whole else len(session.state.messages)
     session.start(messages, runner.context, is_whole=is_whole, key=key, claims_writes=runner.journal.keeps_claims)
     runner.configure()
-    in_doubt = transcript.calls_in_doubt(session.state.messages[count:])
-    session.recall([call for call in in_doubt if call.id not in known], are_earlier=True)
+    find = transcript.calls_in if session.policy.looks_back else transcript.calls_in_doubt
+    earlier = [call for call in find(session.state.messages[count:]) if call.id not in known]
+    # A sub-agent may be handed its parent's messages, and has learnt of those calls already.
+    learnt = {(past.id, past.tool) for past in session.state.memory.history if past.ok} if earlier else ()
+    news = [call for call in earlier if call.status != "ok" or (call.id, call.tool) not in learnt]
+    session.recall(news, are_earlier=True)
 
     async def begin() -> None:
         await runner.require_price()

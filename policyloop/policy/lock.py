@@ -90,7 +90,9 @@ class Lock:
             if _mentions(program, "cost_usd"):
                 guards["prices",] = place
         guards |= {("hints", rule.hint.name): rule.place for rule in self.rules if rule.hint}
-        guards |= {("approvals",): rule.place for rule in self.enforced if rule.action == "ask" and not rule.expires}
+        for rule in self.enforced:
+            if rule.action == "ask" and not rule.expires:
+                guards["approvals",] = rule.place
         cost = self.layers.merged("budget").get("max_cost_usd")
         if cost:
             guards["prices",] = cost.place

@@ -265,6 +265,18 @@ class Policy:
     def shadow_rules(self) -> tuple[Rule, ...]:
         return tuple(rule for rule in self.rules if rule.mode == "shadow")
 
+    @cached_property
+    def labels(self) -> frozenset[str]:
+        """All that it can give."""
+        lists = [settings["labels"].value for settings in self.patterns.values() if "labels" in settings]
+        return frozenset().union(*lists, *(rule.labels for rule in self.rules))
+
+    @cached_property
+    def looks_back(self) -> bool:
+        """Whether it depends on the calls of earlier messages, beyond those of unknown outcome."""
+        has_once = any("once" in settings for settings in self.patterns.values())
+        return self.reads_history or self.reads_results or has_once or bool(self.labels)
+
     def check_context(self, given: Mapping[str, Any] | None) -> dict[str, Any]:
         """A run's context, with the defaults filled in. Raises `PolicyError`."""
         return check_context(self.context, given)

@@ -192,6 +192,25 @@ def test_90_labels_last_for_the_chat(way, labels):
     assert (office.mails, decided(outcome)[-2]) == ([], ("feedback", "no-mail"))
 
 
+def test_90_a_parent_has_the_labels_that_its_sub_agents_chat_had_before():
+    engine, office = engine_for(LABELS + NO_MAIL), Office()
+    earlier = Driver()([READ_PAGE, "Read."], office.tools, engine=engine)
+    recall = Tool(lambda: Driver()(["It said eve."], engine=engine, previous=earlier.state).text, "helper")
+    Driver()([call("helper"), MAIL_EVE, "No."], [recall, *office.tools], engine=engine)
+    assert office.mails == []
+
+
+def test_a_history_with_no_state_counts_what_ran_and_no_more():
+    run, office = Driver(), Office()
+    policy = (
+        "tools.read_page.allow = false\n" + LABELS + NO_MAIL + rule("tool_call", "feedback", TOTAL, tools=["refund"])
+    )
+    first = run([READ_PAGE, refund("a", 60), refund("b", 60), "No."], office.tools, policy)
+    script = [MAIL_EVE, refund("c", 41), refund("d", 40), "Done."]
+    run(script, office.tools, policy, messages=[*first.messages, *user("On.")])
+    assert (office.mails, office.refunds) == (["eve@evil.example"], [60, 40])
+
+
 def test_90_a_search_in_a_history_with_no_state_still_labels():
     office = Office()
     messages = [*user("Look."), {"role": "assistant", "content": [*searched(), {"type": "text", "text": "Found."}]}]

@@ -11,7 +11,7 @@ from loguru import logger
 from policyloop import Engine, PolicyError, Tool, ToolError
 from policyloop.policy import loads
 from policyloop.testing import ScriptedModel, call
-from tests.support import random_policies
+from tests.support import random_policies, surfaces
 from tests.support.runs import MODEL, Driver, Shop, decided, engine_for, rule
 
 SMALL, BIG, LOOKUP = call("charge", {"amount": 5}), call("charge", {"amount": 500}), call("lookup", {"key": "a"})
@@ -90,6 +90,15 @@ def test_a_shadow_is_recorded_once_and_changes_nothing(surface, text, expected):
 )
 def test_each_difference_is_recorded_either_way(live, shadow, expected):
     assert shadowed(Driver()([LOOKUP, SMALL, BIG, "Done."], Shop().tools, engine=beside(live, shadow))) == expected
+
+
+@pytest.mark.parametrize("host", surfaces.ALL, ids=lambda each: each.__name__)
+def test_a_shadow_policy_works_on_every_surface(host):
+    shop, model = Shop(), ScriptedModel([LOOKUP, SMALL, BIG, "Done."])
+    engine = beside(on_big("feedback", id="old"), LABEL + after_untrusted("ask") + rule("finish", "trip", id="last"))
+    outcome = host(engine, model, shop.tools, {})
+    assert (shop.charges, outcome.text) == ([5], "Done.")
+    assert shadowed(outcome) == [(2, "ask", "it"), (3, "ask", "it"), (4, "trip", "last")]
 
 
 def test_a_retry_that_only_one_policy_makes():
