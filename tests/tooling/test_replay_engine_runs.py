@@ -168,7 +168,7 @@ def test_a_letter_of_the_proxy_stops_where_the_proxy_did():
     def pay():
         raise ToolError("No.")
 
-    engine = engine_for(rule("tool_call", "trip", "call.prior_failures == 2"))
+    engine = engine_for("mcp.stop_repeats = true\n" + rule("tool_call", "trip", "call.prior_failures == 2"))
     decided, _ = through_proxy(engine, [call("pay")] * 3, [pay])
     [run] = replayed(engine.policy, json.loads(policyloop("dlq", "export").stdout))
     assert [f"{each.action} {each.rule}" for each in run.decisions] == decided
