@@ -7,7 +7,8 @@ import click
 
 from policyloop.cli.common import Problem, counted, echo, echo_json, output_format
 from policyloop.cli.dlq_answers import approve, deny, settle
-from policyloop.cli.dlq_options import letters, marks, moment, private_file, table, when, with_filters, with_store
+from policyloop.cli.dlq_next import next_steps
+from policyloop.cli.dlq_options import letters, marks, moment, private_file, table, with_filters, with_store
 from policyloop.cli.dlq_redrive import redrive
 from policyloop.cli.dlq_report import report
 from policyloop.store import Letter, Store, StoreError, answers, chats, claims, triage
@@ -15,9 +16,9 @@ from policyloop.store.delivery import deliver
 from policyloop.store.letter import encode
 from policyloop.store.triage import Filter
 from policyloop.store.urls import HIDDEN, redact
-from policyloop.tooling.timeline import clip, facts, timeline
+from policyloop.tooling.timeline import Story, clip, when
 
-_COLOURS = {"call": "cyan", "error": "red", "decision": "yellow", "deciding": "magenta"}
+_COLOURS = {"call": "cyan", "error": "red", "decision": "yellow", "shadow": "blue", "deciding": "magenta"}
 _SHOWN = 1500  # characters of one entry
 
 
@@ -86,7 +87,7 @@ def _row(one: triage.Listing) -> list[str]:
 @output_format()
 @with_store
 def show(store: Store, letter_id: str, full: bool, output_format: str) -> None:
-    """Show a letter's turns, attempts and decisions."""
+    """Show a letter's turns, attempts and decisions, and what to type next."""
     letter = store.get(triage.full_id(store, letter_id))
     if output_format == "json":
         echo_json(letter)
@@ -97,22 +98,26 @@ def show(store: Store, letter_id: str, full: bool, output_format: str) -> None:
         echo(f"{' '.join(label.split()):>12} | ", nl=False, fg=colour, bold=colour == "magenta", dim=not colour)
         echo((text if full else clip(text, _SHOWN)).replace("\r\n", "\n").replace("\n", f"\n{'':12} | "))
 
+    story = Story(letter, store)
+    chain = triage.find(store, Filter(first_id=[letter["first_id"]]))
     echo(letter["id"], bold=True)
-    for name, value in _heading(store, letter).items():
+    for name, value in _heading(letter, story, chain).items():
         if value:
             line(name, value, "red" if name == "warning" else None)
     echo()
-    for entry in timeline(letter):
+    for entry in story.entries():
         if entry.kind == "turn":
             echo(entry.label, bold=True)
         else:
             line(f">> {entry.label}" if entry.kind == "deciding" else entry.label, entry.text, _COLOURS.get(entry.kind))
+    for step in (step for one in chain if one.id == letter["id"] for step in next_steps(one, story)):
+        echo(f"\n# {' '.join(step.why.split())}:", dim=True)
+        echo(step.command)
 
 
-def _heading(store: Store, letter: Letter) -> dict[str, str]:
+def _heading(letter: Letter, story: Story, chain: list[triage.Listing]) -> dict[str, str]:
     """The letter's own facts, and what the store knows of it."""
-    heading = {"created": f"{when(letter['created_at'])} UTC", **facts(letter)}
-    chain = triage.find(store, Filter(first_id=[letter["first_id"]]))
+    heading = {"created": f"{when(letter['created_at'])} UTC", **story.facts()}
     for one in chain:
         if one.id == letter["id"]:
             owed = f"owed to {one.deliver_to}\n{one.delivery_error}".strip() if one.deliver_to else ""

@@ -12,6 +12,7 @@ from policyloop.store import VERSION, new_id, triage
 from policyloop.store.rows import Header
 
 ROOT = Path(__file__).parents[2]
+ESCAPES = "\x1b[2J\x1b]0;title\x07\x9b31m\r\u202e[red]\ud800"
 
 
 def make_letter(**fields):
@@ -91,6 +92,19 @@ def awkward_letter(size=0):
     letter["messages"][1]["content"] = thinking
     letter["messages"] += [{"role": "user", "content": "x" * 100_000 + text}] * (size // 100_000)
     return letter
+
+
+def hostile(text):
+    letter = make_letter(rule=text, tool=text, reason=text, diagnostic=text, system=text, context={text: text})
+    letter["messages"].append({"role": text, "content": [{"type": text}, {"type": "text", "text": text}]})
+    letter["decisions"].append({"action": text, "rule": text, "reason": text})
+    return letter
+
+
+def words_of(command):
+    """What a shell passes to `policyloop dlq` for this line."""
+    script = f"""policyloop() {{ shift; printf '%s\\0' "$@"; }}\n{command}"""
+    return subprocess.run(["bash", "-c", script], capture_output=True, check=True).stdout.decode().split("\0")[:-1]
 
 
 def states(store):

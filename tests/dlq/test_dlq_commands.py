@@ -1,7 +1,6 @@
 import json
 import os
 import re
-import shutil
 import stat
 import subprocess
 import sys
@@ -9,14 +8,10 @@ import time
 
 import pytest
 
-from policyloop.cli import dlq_report
 from policyloop.testing import api_error, call
-from policyloop.tooling.timeline import timeline
-from tests.dlq.letters import awkward_letter, make_letter, states
+from policyloop.tooling.timeline import Story
+from tests.dlq.letters import ESCAPES, awkward_letter, hostile, make_letter, states
 from tests.support.runs import Driver, Shop, rule
-
-MARKUP = "<img src=x onerror=\"document.title='ran'\"></dd></details><script>document.title='ran'</script> $letters"
-ESCAPES = "\x1b[2J\x1b]0;title\x07\x9b31m\r\u202e[red]\ud800"
 
 
 @pytest.fixture
@@ -117,8 +112,8 @@ def test_a_closed_pipe_is_no_traceback(local, arguments):
 def test_the_report_says_what_it_leaves_out(filled, dlq, tmp_path):
     page = tmp_path / "page.html"
     done = dlq.json("report", "-o", page, "--tool", "lookup", "--tool", "<mail>", "--limit", 1)
-    assert done == {"path": str(page), "letters": 2, "conversations": 1}
-    assert "state: open · tool: lookup or &lt;mail&gt; · written" in page.read_text(encoding="utf-8")
+    assert done == {"path": str(page), "letters": 3, "conversations": 1}
+    assert "state: open or paused · tool: lookup or \\u003cmail> · written" in page.read_text(encoding="utf-8")
 
 
 def test_a_real_run_is_told_in_order(dlq):
@@ -132,10 +127,10 @@ def test_a_real_run_is_told_in_order(dlq):
     ]
     outcome = Driver()(script, Shop(KeyError("a"), TimeoutError()).tools, policy)
     turns = [[f"turn {number}", "retry", "call", "error", "feedback"] for number in (1, 2)]
-    assert [entry.label for entry in timeline(outcome.state)] == ["user", *turns[0], *turns[1], "trip"]
+    assert [entry.label for entry in Story(outcome.state).entries()] == ["user", *turns[0], *turns[1], "trip"]
     for output in (dlq("show", outcome.dead_letter_id).output, dlq("report", "-o", "-").output):
         assert "hint: Check the amount." in output
-        assert re.search(r"its outcome is unknown[\s|]+charge ", output)
+        assert re.search(r"its outcome is unknown([\s|]+|\\n)charge ", output)
 
 
 def test_an_empty_store_is_no_error(dlq):
@@ -144,7 +139,6 @@ def test_an_empty_store_is_no_error(dlq):
     assert dlq.json("redrive", "--dry-run")["letters"] == dlq.json("resolve", "--all")["resolved"] == []
     assert dlq.json("list") == []
     assert "No open letters" in dlq("list").output
-    assert "No letters match" in dlq("report", "-o", "-").output
 
 
 def test_export_and_show_give_the_letter_exactly(local, dlq, tmp_path):
@@ -182,7 +176,7 @@ def test_the_timeline_puts_decisions_where_they_were_made():
     letter["messages"][:0] = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello."}]
     letter["decisions"].append({"action": "retry", "rule": "overloaded", "turn": 2, "attempt": 1, "wait": 2})
     letter["decisions"][1]["hint"] = "Try later."
-    entries = timeline(letter)
+    entries = Story(letter).entries()
     assert entries[-2].text == "vendor-down: The vendor is down.\nhint: Try later."
     labels = ["user", "assistant", "user", "turn 1", "assistant", "call", "retry", "error", "trip", "retry"]
     assert [entry.label for entry in entries] == labels
@@ -191,16 +185,9 @@ def test_the_timeline_puts_decisions_where_they_were_made():
 
 def test_the_timeline_shows_a_paused_turn():
     content = [{"type": "tool_use", "id": "toolu_2", "name": "refund", "input": {"cents": 900}}]
-    entries = timeline(make_letter(status="paused", rule="big", pending={"content": content, "calls": []}))
+    entries = Story(make_letter(status="paused", rule="big", pending={"content": content, "calls": []})).entries()
     assert [entry.kind for entry in entries[-3:]] == ["turn", "call", "deciding"]
     assert entries[-2].text == 'refund {"cents": 900}'
-
-
-def hostile(text):
-    letter = make_letter(rule=text, tool=text, reason=text, diagnostic=text, system=text, context={text: text})
-    letter["messages"].append({"role": text, "content": [{"type": text}, {"type": "text", "text": text}]})
-    letter["decisions"].append({"action": text, "rule": text, "reason": text})
-    return letter
 
 
 def test_terminal_escapes_show_as_text(local, dlq):
@@ -210,30 +197,3 @@ def test_terminal_escapes_show_as_text(local, dlq):
         output = dlq(*arguments).output
         assert "\\x1b[2J" in output
         assert not re.search("[\x1b\x07\x9b\r\u202e]|^turn 9", output, re.M)
-
-
-def test_markup_shows_as_text_in_a_browser(local, dlq, tmp_path):
-    browser = shutil.which("chromium") or pytest.skip("Chromium is not installed")
-    local.put(hostile(MARKUP + ESCAPES), None)
-    page = tmp_path / "page.html"
-    dlq("report", "-o", page)
-    flags = ["--headless", "--no-sandbox", "--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
-    command = [browser, *flags, f"--user-data-dir={tmp_path}/profile", "--dump-dom", page.as_uri()]
-    dom = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
-    dom = re.sub(r'data-cause="[^"]*"', "", dom)
-    assert "<title>Dead letters</title>" in dom
-    assert (dom.count("<img"), dom.count("<script"), dom.count("<details")) == (0, 1, 1)
-    assert "1 shown</output>" in dom  # the page's own script did run
-    assert "&lt;img src=x" in dom
-    assert "\\x1b[2J" in dom
-    assert 'class="deciding"' in dom
-
-
-def test_a_long_conversation_is_cut_around_the_deciding_rule(local, dlq, monkeypatch):
-    monkeypatch.setattr(dlq_report, "PAGE_CHARS", 10_000)
-    letter = make_letter()
-    letter["messages"] += [{"role": "user", "content": f"{'x' * 50_000} number {n}"} for n in range(40)]
-    local.put(letter, None)
-    page = dlq("report", "-o", "-").stdout
-    assert len(page) < 30_000
-    assert all(part in page for part in ("Where is order", 'class="deciding"', "entries left out", "number 39"))
