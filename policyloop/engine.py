@@ -1,6 +1,7 @@
 """The public entry point: a policy, and the runs made under it."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import wait
 from functools import partial
@@ -78,6 +79,20 @@ class Engine:
     @classmethod
     def from_toml(cls, text: str, **options: Any) -> Self:
         return cls(loads(text, baseline=options.get("baseline")), **options)
+
+    @classmethod
+    def from_settings(cls, **options: Any) -> Self:
+        """By POLICYLOOP_POLICY, _WATCH, _STORE, _BASELINE and _SHADOW: in the environment, `.env` or secret files.
+
+        A keyword takes the place of the setting of its name. The others go to `Engine`.
+        """
+        from policyloop.settings import read_settings
+
+        options = read_settings().model_dump() | options
+        policy = options.pop("policy")
+        if not (policy or options["baseline"]):
+            warnings.warn("POLICYLOOP_POLICY is not set, so only the default policy holds", RuntimeWarning, 2)
+        return cls.from_file(policy or "builtin:default", **options)
 
     @property
     def policy(self) -> Policy:
@@ -263,7 +278,7 @@ class Engine:
         """A target that can never work is a mistake of set-up, and is better met now than at the first trip."""
         for name, url in policy.targets.items():
             try:
-                check_target(url)
+                check_target(url, pauses=name == policy.pause_target)
             except ValueError as error:
                 raise PolicyError(f"dlq.{name}.url: {error}") from None
         for url in policy.targets.values() if self.store.explicit else ():

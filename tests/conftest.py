@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.browser import chromium, new_page  # noqa: F401 - fixtures
 from tests.support.runs import every_history_is_sent_again, run, surface  # noqa: F401 - fixtures
 
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
@@ -16,10 +17,17 @@ def shared_data():
     return SHARED_DATA
 
 
+@pytest.fixture(scope="session")
+def no_secrets(tmp_path_factory):
+    return tmp_path_factory.mktemp("secrets")
+
+
 @pytest.fixture(autouse=True)
-def private_state_dir(tmp_path, monkeypatch):
+def private_state_dir(tmp_path, monkeypatch, no_secrets):
     """No test touches the user's own store."""
     monkeypatch.setenv("POLICYLOOP_STATE_DIR", str(tmp_path / "state"))
+    monkeypatch.setenv("POLICYLOOP_ENV_FILE", os.devnull)
+    monkeypatch.setenv("POLICYLOOP_SECRETS_DIR", str(no_secrets))
     monkeypatch.delenv("POLICYLOOP_STORE", raising=False)
     monkeypatch.delenv("POLICYLOOP_BASELINE", raising=False)
 

@@ -36,7 +36,7 @@ def test_the_public_names():
     ]
     assert all(getattr(policyloop, name) for name in policyloop.__all__)
     assert {name for name in vars(policyloop.Engine) if name[0] != "_"} == {
-        *("from_file", "from_toml", "policy", "reload_error", "close"),
+        *("from_file", "from_toml", "from_settings", "policy", "reload_error", "close"),
         *("run", "arun", "resume", "aresume", "guard", "aguard", "chat", "session", "answer", "settle"),
     }
 
@@ -51,6 +51,7 @@ def test_an_engine_loads_neither_the_sdk_nor_an_extra():
         "boto3",
         "mcp",
         "pydantic_ai",
+        "pydantic_settings",
         "langchain",
         "opentelemetry",
         *("phonenumbers", "stdnum", "sqlglot", "policyloop.cel.sql", "policyloop.cel.shell.grammar"),

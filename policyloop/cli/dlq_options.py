@@ -11,6 +11,7 @@ from typing import IO, Any
 
 import click
 
+from policyloop import settings_files
 from policyloop.cli.common import Problem, counted, echo, printable
 from policyloop.store import NoSuchLetter, Store, StoreError
 from policyloop.store.triage import STATES, Filter, Listing, full_id
@@ -42,10 +43,6 @@ def pair(text: str) -> tuple[str, str]:
     return key.strip().removeprefix("context."), value
 
 
-def when(seconds: float) -> str:
-    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%d %H:%M:%S")
-
-
 def letters(number: int) -> str:
     return counted(number, "letter")
 
@@ -71,6 +68,8 @@ def with_store(function: Command) -> Command:
             if not store_url.strip():  # as from an unset variable; the local store is not what was meant
                 raise Problem("--store is empty")
             os.environ["POLICYLOOP_STORE"] = store_url  # an app's engine follows it too
+        elif not os.environ.get("POLICYLOOP_STORE", "").strip():
+            _follow_settings()
         try:
             with closing(Store()) as store:
                 path = store.database.file
@@ -83,6 +82,17 @@ def with_store(function: Command) -> Command:
             raise Problem(str(error)) from None
 
     return command
+
+
+def _follow_settings() -> None:
+    """Use the store that `Engine.from_settings` would find in a file."""
+    try:
+        if "POLICYLOOP_STORE" in settings_files.names_in_env_file() | settings_files.names_of_secrets():
+            from policyloop.settings import read_settings
+
+            os.environ["POLICYLOOP_STORE"] = read_settings().store or ""
+    except ValueError as error:
+        raise Problem(str(error)) from None
 
 
 def with_filters(*states: str, choose_state: bool = True) -> Callable[[Command], Command]:
