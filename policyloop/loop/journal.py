@@ -189,13 +189,15 @@ class Journal:
     def close(self, letter: Letter) -> str | None:
         """End the lease, and store the letter if it is one to keep. Returns why nothing took it, if nothing did."""
         is_kept = self._is_kept(letter)
-        url = self._session.policy.targets.get(letter["target"]) if is_kept else None
+        policy = self._session.policy
+        target = policy.pause_target if letter["status"] == "paused" else letter["target"]
+        url = policy.targets.get(target) if is_kept and target else None
         try:
             lease = self._leased()
             letter["store"] = lease.database.identity()
             with lease.lock:
                 page, more = self._last_page(letter)
-                is_durable = is_kept or self._has_claimed_letter or self._session.policy.recovery.checkpoints is True
+                is_durable = is_kept or self._has_claimed_letter or policy.recovery.checkpoints is True
                 lease.finish(letter if is_kept else None, url, page, more, durable=is_durable)
             self.supersede()
         except StoreError as error:
@@ -243,7 +245,8 @@ class Journal:
     def _not_stored(self, letter: Letter | None, url: str | None, error: Exception) -> str | None:
         problem: str | None = str(error)
         where = "is only on the outcome"
-        if letter and url and not isinstance(error, LeaseLost):  # after a takeover, the run is someone else's
+        # After a takeover, the run is someone else's. A pause that no store has cannot be answered by its id.
+        if letter and url and not isinstance(error, LeaseLost) and letter["status"] != "paused":
             try:
                 deliver_now(letter, url)
                 problem, where = None, "went to its target only"

@@ -28,6 +28,7 @@ from policyloop.policy.model import (
     snake_case,
 )
 from policyloop.policy.rules import compile_rules
+from policyloop.policy.targets import compile_targets, pause_target
 from policyloop.policy.tools import compile_patterns, compile_retry
 from policyloop.policy.variables import Effect
 
@@ -127,7 +128,8 @@ def _compiled(draft: Draft) -> Policy:
         ),
         redact_named={name: setting.value for name, setting in layers.merged("redact", "named").items()},
         prices={name: nest(entry) for name, entry in draft.tables("prices", "input_mtok", "output_mtok").items()},
-        targets={name: entry["url"].value for name, entry in draft.tables("dlq", "url").items()},
+        targets=compile_targets(draft),
+        pause_target=pause_target(draft),
         hints=hints,
         retry=retry,
         rules=rules,

@@ -235,6 +235,7 @@ class Policy:
     redact: tuple[str, ...]
     prices: dict[str, dict[str, float]]
     targets: Mapping[str, str]
+    pause_target: str | None  # the name of the one that hears of pauses
     hints: Mapping[str, Template]
     retry: Mapping[str, RetryClass]
     rules: tuple[Rule, ...]

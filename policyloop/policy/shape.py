@@ -72,7 +72,11 @@ def _pattern(text: str) -> str:
 
 def _url(text: str) -> str:
     if not _TARGET.match(text):
-        raise Invalid("is not a known kind of target", 'use sqlite:, postgresql:, amqp:, an SQS queue URL or "${VAR}"')
+        raise Invalid("is not a known kind of target", 'use sqlite:, postgresql:, amqp:, https: or "${VAR}"')
+    return _variables(text)
+
+
+def _variables(text: str) -> str:
     if "${" in re.sub(r"\$\{[A-Za-z_]\w*\}", "", text):
         raise Invalid("has a malformed variable", "write it as ${NAME}, with no default value")
     return text
@@ -266,7 +270,9 @@ class Rule(TypedDict, total=False):
 
 
 class Dlq(TypedDict, total=False):
-    url: Annotated[str, AfterValidator(_url), _about("sqlite:, postgresql:, amqp: or an SQS URL. ${VAR} is expanded.")]
+    url: Annotated[str, AfterValidator(_url), _about("A database, a queue or a webhook. ${VAR} is expanded.")]
+    secret: Annotated[Name, AfterValidator(_variables), _about("Makes it a webhook, and signs it. Write it as ${VAR}.")]
+    pauses: Annotated[bool, _about("Send it a notice when a run waits for approval.")]
 
 
 @with_config(ConfigDict(extra="forbid", strict=True, allow_inf_nan=False))  # The tables within it inherit this.

@@ -58,6 +58,8 @@ def check(value: object) -> Letter:
         advice = "; decode it with json.loads" if isinstance(value, str | bytes) else ""
         advice = "; pass its `state`" if hasattr(value, "state") else advice
         raise ValueError(f"not a letter: expected a JSON object, got {type(value).__name__}{advice}")
+    if "notice" in value or (isinstance(value.get("data"), dict) and "notice" in value["data"]):
+        raise ValueError("this is only a notice, and cannot be resumed: its `id` names the run in the store")
     version = value.get("version")
     if not isinstance(version, int) or version < 1:
         raise ValueError("not a letter: it has no valid 'version'")

@@ -119,7 +119,7 @@ class Prepared:
         is_paused = letter["status"] == "paused"
         self.id = letter["id"]
         self.state = "paused" if is_paused else "open"
-        self.target_url = None if is_paused else target_url
+        self.target_url = target_url
         header = Header(
             id=self.id,
             first_id=letter["first_id"],

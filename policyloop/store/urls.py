@@ -4,11 +4,15 @@ import os
 import re
 from importlib.util import find_spec
 from pathlib import Path
-from urllib.parse import unquote
+from urllib.parse import unquote, urlsplit
+
+from policyloop.policy.targets import SECRET
 
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 # Up to the last @, unless what follows the colon is a port and the @ is in the query.
 _PASSWORDS = (re.compile(r"(://[^:/?]*:)(?!\d+/[^@?]*\?)(.+)(?=@)", re.S), re.compile(r"(?i)(password=)([^&]+)"))
+_WEBHOOK_TOKEN = re.compile(r"(?i)([?&][\w-]*(?:secret|token|key|sig|signature|code)=)([^&#]+)")
+_SQS_PATH = re.compile(r"(/.+)?/\d+/[\w-]+(\.fifo)?")
 _KINDS = {
     "sqlite": "sqlite",
     "postgres": "postgres",
@@ -32,12 +36,21 @@ def expand(url: str) -> str:
 
 
 def kind_of(url: str) -> str:
-    """Which driver serves the URL; it is also the name of its extra."""
+    """Which driver serves the URL; it is also the name of its extra, if it needs one."""
     scheme = re.match(r"([a-z0-9]+)(\+\w+)?:", url.lower())  # SQLAlchemy's "+driver" is ignored
     if scheme is None or scheme[1] not in _KINDS:
         found = f"unknown URL scheme {scheme[0]!r}" if scheme else "the URL has no scheme"
-        raise ValueError(f"{found}: use sqlite:///FILE, postgresql://... or, for a target, amqp://... or an SQS URL")
+        raise ValueError(f"{found}: use sqlite:///FILE, postgresql://... or, for a target, amqp://... or https://...")
     kind = _KINDS[scheme[1]]
+    if SECRET in url and kind != "sqs":
+        raise ValueError("only a webhook takes a `secret`, and its URL is https:")
+    if SECRET in url:
+        kind = "webhook"
+    if kind == "sqs" and not _SQS_PATH.fullmatch(urlsplit(url).path):
+        raise ValueError(
+            "an https target is a webhook, with a `secret`, or an SQS queue URL:"
+            " https://sqs.REGION.amazonaws.com/ACCOUNT/NAME"
+        )
     if kind in _LIBRARIES and find_spec(_LIBRARIES[kind]) is None:
         raise ValueError(f"{scheme[0]} URLs need {_LIBRARIES[kind]}: pip install 'policyloop[{kind}]'")
     if kind != "sqlite" and not url.startswith("//", scheme.end()):  # or its password would not be found, and hidden
@@ -72,15 +85,17 @@ def _relative_or_absolute(relative: Path) -> Path:
 
 def redact(url: str) -> str:
     """The URL with no password in it; a `${VARIABLE}` in a password's place stays."""
-    for pattern in _PASSWORDS:
-        url = pattern.sub(lambda match: match[0] if _VARIABLE.fullmatch(match[2]) else match[1] + HIDDEN, url)
-    return url
+    address, mark, secret = url.partition(SECRET)
+    for pattern in (*_PASSWORDS, _WEBHOOK_TOKEN) if mark else _PASSWORDS:
+        address = pattern.sub(lambda match: match[0] if _VARIABLE.fullmatch(match[2]) else match[1] + HIDDEN, address)
+    return address + mark + (HIDDEN if _VARIABLE.sub("", secret).strip() else secret)
 
 
 def describe(error: BaseException, url: str) -> str:
     """A driver's error on one line. Drivers quote a URL that they cannot read, password and all."""
     text = str(error) or repr(error)
-    for password in (match[2] for pattern in _PASSWORDS for match in pattern.finditer(url)):
+    patterns = (*_PASSWORDS, _WEBHOOK_TOKEN) if SECRET in url else _PASSWORDS
+    for password in (match[2] for pattern in patterns for match in pattern.finditer(url)):
         for secret in filter(None, (password, unquote(password))):
             text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", HIDDEN, text)
     return " ".join(text.split())

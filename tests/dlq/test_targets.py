@@ -146,11 +146,10 @@ def test_a_silent_target_holds_up_nothing(local, make_target, monkeypatch):
             deliver_now(make_letter(), url)
 
 
-def test_a_checkpoint_is_delivered_only_once_it_lapses_and_a_pause_never(local, make_target):
+def test_a_checkpoint_is_delivered_only_once_it_lapses(local, make_target):
     target = make_target("sqlite")
     saved, plain, lease = make_letter(rule=PROCESS_DIED), make_letter(), local.lease(600)
     saved = local.get(save_live(lease, saved["id"], target.url))
-    local.lease(600).finish(make_letter(status="paused"), target.url)
     local.put(plain, target.url)
     delivered(local)
     assert list(target.arrived()) == [plain["id"]]

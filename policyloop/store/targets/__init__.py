@@ -12,7 +12,8 @@ from policyloop.store.letter import Letter
 from policyloop.store.urls import describe, expand, kind_of, redact
 
 LAST_RESORT = 10.0  # seconds
-_MODULES = {"sqlite": "sql", "postgres": "sql", "rabbitmq": "rabbitmq", "sqs": "sqs"}
+_MODULES = {"sqlite": "sql", "postgres": "sql", "rabbitmq": "rabbitmq", "sqs": "sqs", "webhook": "webhook"}
+NO_PAUSES = "a database tells nobody of a pause, and could not keep it from being resumed: use a webhook or a queue"
 
 
 class Target(Protocol):
@@ -33,9 +34,11 @@ def _target(url: str) -> Target:
     return target
 
 
-def check_target(url: str) -> None:
-    """Raise a ValueError if the URL could never work. No connection is made."""
+def check_target(url: str, *, pauses: bool = False) -> None:
+    """Raise a ValueError if the URL could never work, or never take `pauses`. No connection is made."""
     _target(url)
+    if pauses and _MODULES[kind_of(expand(url))] == "sql":
+        raise ValueError(NO_PAUSES)
 
 
 @contextmanager

@@ -12,7 +12,8 @@ from urllib.parse import parse_qsl, urlencode, urlsplit
 
 import pika
 
-from policyloop.store.letter import Letter, encode, encode_within
+from policyloop.store.letter import Letter
+from policyloop.store.notice import message
 
 DEFAULT_QUEUE = "policyloop.dead-letters"
 LIMIT = 16 * 2**20
@@ -40,14 +41,14 @@ class Target:
         self._channel: Any = None
 
     def send(self, letter: Letter, *, stored: bool) -> None:
-        body = encode_within(letter, LIMIT) if stored else encode(letter)
+        body = message(letter, LIMIT, stored=stored)
         try:
             self._publish(letter["id"], body)
         except Refused:  # which is how a broker with a lower limit tells of it
             self._check_exchange()
             if not stored or len(body) <= SUMMARY_LIMIT:
                 raise
-            self._publish(letter["id"], encode_within(letter, SUMMARY_LIMIT))
+            self._publish(letter["id"], message(letter, SUMMARY_LIMIT, stored=True))
 
     def close(self) -> None:
         if self._connection:
@@ -87,7 +88,7 @@ class Target:
     def _open(self) -> None:
         self._connection = self._connection or pika.Connection(self._parameters)
         self._channel = self._connection.channel()
-        self._channel.add_on_return_callback(lambda channel, method, *message: self._answers.put(method))
+        self._channel.add_on_return_callback(lambda channel, method, *rest: self._answers.put(method))
         self._channel.confirm_delivery(lambda frame: self._answers.put(frame.method))
 
     def _declare_queue(self) -> None:

@@ -3,6 +3,7 @@
 from policyloop.store.database import Database, Transaction
 from policyloop.store.letter import Letter
 from policyloop.store.rows import Prepared
+from policyloop.store.targets import NO_PAUSES
 
 
 class Target:
@@ -10,6 +11,8 @@ class Target:
         self._database = Database(url)
 
     def send(self, letter: Letter, *, stored: bool) -> None:
+        if letter["status"] == "paused":  # a variable may have come to name a database since the pause was stored
+            raise ValueError(NO_PAUSES)
         prepared = Prepared(letter, is_copy=stored)
 
         def save(sql: Transaction) -> None:

@@ -9,7 +9,8 @@ import boto3
 from botocore.config import Config
 from botocore.exceptions import ClientError
 
-from policyloop.store.letter import Letter, encode, encode_within
+from policyloop.store.letter import Letter
+from policyloop.store.notice import message
 
 SAFE_LIMIT = 256 * 2**10  # for a sender that may not read the queue's own limit
 ATTRIBUTE_ROOM = 128  # the id attribute counts towards the limit
@@ -18,10 +19,8 @@ ATTRIBUTE_ROOM = 128  # the id attribute counts towards the limit
 class Target:
     def __init__(self, url: str) -> None:
         self._parts = urlsplit(url)
-        if not (self._parts.hostname and re.fullmatch(r"(/.+)?/\d+/[\w-]+(\.fifo)?", self._parts.path)):
-            raise ValueError(
-                "an http(s) target must be an SQS queue URL: https://sqs.REGION.amazonaws.com/ACCOUNT/NAME"
-            )
+        if not self._parts.hostname:
+            raise ValueError("an SQS queue URL looks like https://sqs.REGION.amazonaws.com/ACCOUNT/NAME")
         self._url = url
         self._limit = SAFE_LIMIT
         self._client: Any = None
@@ -35,7 +34,7 @@ class Target:
         }
         self._client.send_message(
             QueueUrl=self._url,
-            MessageBody=encode_within(letter, self._limit - ATTRIBUTE_ROOM) if stored else encode(letter),
+            MessageBody=message(letter, self._limit - ATTRIBUTE_ROOM, stored=stored),
             MessageAttributes={"id": {"DataType": "String", "StringValue": letter["id"]}},
             **(fifo if self._url.endswith(".fifo") else {}),
         )

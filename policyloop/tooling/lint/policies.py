@@ -13,6 +13,7 @@ from policyloop.policy.findings import in_order
 from policyloop.policy.layers import DEFAULT, Layers, baselines
 from policyloop.policy.loader import assemble
 from policyloop.policy.source import Place, Source
+from policyloop.policy.targets import SECRET
 from policyloop.store import check_target
 from policyloop.tooling.known_tools import KnownTools
 from policyloop.tooling.lint.labels import labels_given, unknown_labels
@@ -47,6 +48,7 @@ SILENCEABLE = (
     "unused-retry-class",
 )
 
+_ANY_SECRET = "A" * 32
 _VARIABLE_LOGIN = re.compile(r"://[^/@]*\$\{[^/@]*@")
 _IGNORE = re.compile(r"policyloop:\s*ignore(-file)?\[([^]]*)\]", re.IGNORECASE)
 # A key such as `api_key` or `expired-token` holds no secret if its value is a table, a bool or a sentence.
@@ -94,13 +96,16 @@ def _locked(draft: Draft) -> set[str]:
 def _bad_targets(draft: Draft) -> Iterator[Finding]:
     """Lint may run without the service's variables and drivers, so what depends on those is not judged."""
     for name in draft.layers.merged("dlq"):
-        setting = draft.layers.merged("dlq", name).get("url")
+        table = draft.layers.merged("dlq", name)
+        setting, secret, pauses = table.get("url"), table.get("secret"), table.get("pauses")
         if setting is None:
             continue
         url = _VARIABLE_LOGIN.sub("://login@", setting.value)
+        if secret:
+            url += SECRET + (_ANY_SECRET if "${" in secret.value else secret.value)
         try:
             if "${" not in url:
-                check_target(url)
+                check_target(url, pauses=bool(pauses and pauses.value))
         except ValueError as error:
             if "pip install" not in str(error):
                 yield setting.place.finding("bad-target", str(error), "an engine would not start with this URL")
