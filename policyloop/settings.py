@@ -35,9 +35,10 @@ class Settings(BaseSettings):
 def read_settings() -> Settings:
     """Raises ValueError. A setting that was meant and cannot be used is an error, as it may be what names the rules."""
     env_file = settings_files.env_file()
+    sources: dict[str, Any] = {"_env_file": env_file, "_secrets_dir": settings_files.secrets_dir()}
     try:
         _check_names()
-        settings = Settings(_env_file=env_file, _secrets_dir=settings_files.secrets_dir())
+        settings = Settings(**sources)
         parsed = DotEnvSettingsSource(Settings, env_file, env_ignore_empty=False).env_vars
     except ValidationError as error:
         problem = error.errors()[0]

@@ -200,7 +200,7 @@ def _question(call: Json) -> str:
 
 def _parallel_calls(messages: list[Json]) -> dict[str, str]:
     """By its id, the name of each call that shares its turn. The number tells one tool's calls apart."""
-    names = {}
+    names: dict[str, str] = {}
     for message in messages:
         calls = [block for block in _blocks(message.get("content")) if str(block.get("type")).endswith("tool_use")]
         if len(calls) > 1:
