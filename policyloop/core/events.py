@@ -227,6 +227,7 @@ class CallEnded(_Event, frozen=True):
     """The call will make no further attempt, and the calls before it have ended."""
 
     call_id: str
+    is_given_up: bool = False  # for the trace: its host did not make an attempt that was due
 
 
 class CallDeferred(_Event, frozen=True):

@@ -33,7 +33,8 @@ def read(ev: Evaluation, call_id: str, tool: str, written: Any, known_errors: Se
         call.fingerprint = writes.fingerprint_of(ev, call, ev.setup.policy_of(tool))
     else:
         call, errors = understood(ev, call_id, tool, written)
-    errors = list(known_errors) or errors
+    if known_errors and ev.setup.policy_of(tool).allow:
+        errors = list(known_errors)
     ev.add(change_for(call, written, errors))
     if hint:
         ev.hint(hint, call, errors[0])

@@ -4,14 +4,24 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from policyloop.core.changes import Change, Fail, Matched, Mend, Read, Succeed, Take
-from policyloop.core.events import CallAdded, Event, Recalled, Replied, RequestFailed, Returned, RunStarted, TurnOpened
+from policyloop.core.changes import Change, Fail, Matched, Mend, Read, Remember, Succeed, Take
+from policyloop.core.events import (
+    CallAdded,
+    CallEnded,
+    Event,
+    Recalled,
+    Replied,
+    RequestFailed,
+    Returned,
+    RunStarted,
+    TurnOpened,
+)
 from policyloop.core.state import State
 
 
-def journalled(event: Event) -> Event:
+def journalled(event: Event, decided: Sequence[Change]) -> Event:
     """An event without the content that its changes hold."""
-    if isinstance(event, Replied | Returned):
+    if isinstance(event, Returned) or (isinstance(event, Replied) and Take in map(type, decided)):
         return replace(event, content=None)
     if isinstance(event, RunStarted):
         return replace(event, messages=[])
@@ -25,6 +35,8 @@ def traced(state: State, event: Event, decided: Sequence[Change]) -> Event:
     kind = type(event)
     if kind not in _REWRITTEN:
         return event
+    if isinstance(event, CallEnded):
+        return replace(event, is_given_up=True) if state.calls[event.call_id].may_begin else event
     if isinstance(event, Returned):
         return _result(event, decided)
     if isinstance(event, TurnOpened | CallAdded):
@@ -32,10 +44,14 @@ def traced(state: State, event: Event, decided: Sequence[Change]) -> Event:
         return replace(event, invalid=invalid) if invalid else event
     if isinstance(event, Replied | RequestFailed):
         return _request(state, event, decided)
-    return journalled(event)
+    if isinstance(event, Recalled):
+        pasts = [change.past for change in decided if isinstance(change, Remember)]
+        calls = [replace(call, content=past.content or "") for call, past in zip(event.calls, pasts, strict=True)]
+        return replace(event, calls=calls)
+    return journalled(event, decided)
 
 
-_REWRITTEN = {Returned, TurnOpened, CallAdded, Replied, RequestFailed, RunStarted}
+_REWRITTEN = {Returned, CallEnded, TurnOpened, CallAdded, Replied, RequestFailed, Recalled, RunStarted}
 
 
 def _result(event: Returned, decided: Sequence[Change]) -> Returned:

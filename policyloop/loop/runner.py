@@ -22,6 +22,7 @@ from policyloop.core.setup import Setup
 from policyloop.core.shadow import Shadow
 from policyloop.core.state import State
 from policyloop.core.usage import Charge
+from policyloop.loop.absent_tools import warn_of_absent_tools
 from policyloop.loop.attempts import Executor
 from policyloop.loop.clock import Clock
 from policyloop.loop.events import Finished, Listener
@@ -95,6 +96,7 @@ class Runner:
         self._host = host
         self._ending = threading.RLock()
         self._is_announced = False
+        self._has_checked_tools = False
         self._task: weakref.ref[asyncio.Task[Any]] | None = None  # weak, or it would keep a framework's graph alive
 
         parent = current_parent()
@@ -117,6 +119,9 @@ class Runner:
 
     def configure(self) -> None:
         """Tell the session of the request's keywords and the tools, as they are now."""
+        if self.toolbox.signatures and not self._has_checked_tools:
+            self._has_checked_tools = True
+            warn_of_absent_tools(self.session.policy, self.toolbox.signatures)
         request = storable(self.request, self.session.setup.scrub)
         effects = {name: each.effect for name, each in self.toolbox.signatures.items() if each.effect}
         self.session.configure(request, self.request.get("system"), list(self.toolbox.definitions), effects)

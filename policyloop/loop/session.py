@@ -132,7 +132,7 @@ class Session:
             changes += self.shadow.hear(self.setup, self.state, event, changes)
         apply(self.state, event, changes)
         if self.unsaved is not None:
-            self.unsaved.append((journalled(event), changes))
+            self.unsaved.append((journalled(event, changes), changes))
         return changes
 
     # Beginning.

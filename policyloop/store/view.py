@@ -7,8 +7,8 @@ from msgspec.structs import replace
 from policyloop.core.apply import apply, apply_change
 from policyloop.core.changes import Extend
 from policyloop.core.decision import ENDINGS, Decision
-from policyloop.core.events import Interrupted
-from policyloop.core.memory import Memory
+from policyloop.core.events import Interrupted, Settled
+from policyloop.core.memory import Memory, Past
 from policyloop.core.runs import interruption
 from policyloop.core.serialiser import restore_copies, state_from_json, to_json, without_copies
 from policyloop.core.state import State
@@ -127,11 +127,17 @@ def state_of(letter: Letter) -> State:
 def before_run(state: State) -> State:
     """The memory and the messages that the chat's current run began with."""
     run = state.run
-    memory = Memory.of(state.memory.history[: run.first_call])
+    settled = {(event.run_id, event.write_id) for event in run.trace if isinstance(event, Settled)}
+    history = state.memory.history[: run.first_call]
+    memory = Memory.of([_in_doubt(past) if (past.run_id, past.id) in settled else past for past in history])
     before = State(chat_id=state.chat_id, inherited_words=list(state.inherited_words), memory=memory)
     apply_change(before, Extend(0, state.messages[: run.first_message]))
     before.prompts = [index for index in state.prompts if index < run.first_message]
     return before
+
+
+def _in_doubt(past: Past) -> Past:
+    return replace(past, ok=False, outcome_unknown=True, content=None)
 
 
 def end_as_dead(state: State) -> tuple[Interrupted, list[Any]]:

@@ -102,7 +102,7 @@ def test_every_recording_runs(shared_data, is_async):
     assert (served, invalid) == (147, 1)  # Claude once gave `ticker` for `symbol`
 
 
-def test_the_default_policy_stops_no_successful_run(shared_data):
+def test_the_default_policy_stops_no_successful_run_and_refuses_none_of_its_calls(shared_data):
     engine, count = engine_for(), 0
     for transcript in lines(shared_data / "transcripts.jsonl"):
         if not transcript["succeeded"]:
@@ -119,5 +119,8 @@ def test_the_default_policy_stops_no_successful_run(shared_data):
         script = [reply(*message["content"]) for message in messages if message["role"] == "assistant"]
         outcome = Driver()([*script, "The transcript ends here."], [bash], engine=engine, messages=messages[:1])
         assert (outcome.status, answers) == ("completed", []), transcript["id"]
+        asked = [use for message in messages for use in of_type("tool_use", message["content"])]
+        assert outcome.usage.tool_calls == len(asked), transcript["id"]
+        assert all(failure.attempts == 1 for failure in outcome.failed_calls), transcript["id"]
         count += 1
     assert count == 678

@@ -98,3 +98,34 @@ def test_a_decision_follows_the_rules_that_led_to_it():
     starts = ["turn 1, on tool_call pay", "=> turn 1: feedback pay", "turn 1, on tool_call read", "turn 1, on turn"]
     unindented = [line for line in lines[1:] if line[0] != " "]
     assert [line[: len(start)] for line, start in zip(unindented, starts, strict=False)] == starts
+
+
+EVERY_ACTION = (
+    'tools.poll.polling = true\nhints.it = "Say more."\n'
+    + rule("tool_call", "rewrite", "trusted(call.input.n)", id="clamp")
+    + "set.n = '1'\n"
+    + rule("tool_call", "trip", "now.getFullYear() < 2000", id="trial", mode="shadow")
+    + rule("tool_result", "label", "result.text.contains('x')", id="mark", labels=["web"])
+    + rule("finish", "feedback", "size(answer.text) < 9", id="short", hint="it")
+)
+
+
+@pytest.mark.parametrize(
+    ("options", "lines"),
+    [
+        (["--tool", "a"], ["  clamp (rewrite)  p.toml:3", "      sets n = 1", "  trial (trip, in shadow)  p.toml:9"]),
+        (["--tool", "a"], ["On tool_result, in this order", "  mark (label web)  p.toml:15", "On finish, in this"]),
+        (["--tool", "get_a"], ["  No effect is declared, and by its name it is likely a read"]),
+        (["--tool", "poll"], ['  on_repeat = "allow"']),
+        (["--tool", "a", "--input", '{"n": 7}', "--system", "Use 7."], ['The input becomes {"n": 1}']),
+        (
+            ["--tool", "a", "--input", '{"n": 7}', "--now", "1999-01-01T00:00:00Z"],
+            ['      now is "1999-01-01T00:00:00+00:00"', "=> turn 1: trip a [trial] (in shadow)", "=> continue"],
+        ),
+        (["--tool", "a", "--result", "xyz"], ['      result.text is "xyz"', "The chat's labels are: web."]),
+        (["--answer", "Done."], ["turn 1, on finish", "=> turn 1: feedback [short]", "  Say more."]),
+    ],
+)
+def test_every_event_and_action_is_explained(options, lines):
+    shown = policyloop("explain", write("p.toml", EVERY_ACTION), *options).output.splitlines()
+    assert [line for line in lines if not any(each.startswith(line) for each in shown)] == []

@@ -1,131 +1,22 @@
-"""Replay against what the engine really did, on random scripts."""
+"""Replay against what the engine really did."""
 
 import json
-import random
 
 import pytest
 from pydantic_ai import ToolOutput
 
-from policyloop import Decision, Tool, ToolError
-from policyloop.testing import ScriptedModel, api_error, call, reply
-from policyloop.tooling.replay.readers import read
-from policyloop.tooling.replay.readers.hints import Hints
-from policyloop.tooling.replay.replayer import Replayer
+from policyloop import Decision, Engine, Tool, ToolError, tool
+from policyloop.testing import ScriptedModel, call, reply
 from tests.support.proxy import through_proxy
-from tests.support.runs import Driver, Shop, engine_for, rule
+from tests.support.runs import MODEL, Driver, Shop, engine_for, rule
 from tests.support.surfaces import pydantic_agent
-from tests.tooling.invoke import policyloop
-
-TOOLS = """
-context.tenant = { type = "string" }
-prices.claude-sonnet-5-6 = { input_mtok = 3, output_mtok = 15 }
-hints.it = "Turn {{ run.turn }}: take care."
-retry.locked = { when = 'error.code == "40001"', max_attempts = 3 }
-tools.read = { effect = "read", max_result_chars = 80, failed_when = 'has(result.json.error)' }
-tools.put = { effect = "idempotent", retry = ["locked", "transient"], breaker = { failures = 1, cooldown = "20s" } }
-"""
-SETTINGS = [
-    "budget.max_turns = 5",
-    "budget.max_tool_calls = 7",
-    "budget.max_total_tokens = 9000",
-    "budget.max_cost_usd = 0.04",
-    'budget.max_duration = "20s"',
-    'budget.on_exhausted = "trip"',
-    'tools.pay.on_unknown = "ask"',
-    "tools.pay.max_calls = 2",
-    "tools.pay.strict = true",
-]
-RULES = [
-    rule("tool_call", "ask", "call.input.n > 1", id="big", tools=["pay"]),
-    rule(
-        "tool_call", "feedback", "run.history.exists(c, c.ok && c.tool == 'pay')", id="once", tools=["pay"], hint="it"
-    ),
-    rule("tool_call", "trip", "call.prior_failures > 1", id="again"),
-    rule("tool_call", "feedback", "call.input.absent", id="broken", tools=["put"]),
-    rule("tool_error", "trip", "error.status == 403 && context.tenant == 'acme'", id="locked-out"),
-    rule("tool_error", "summarize", "error.type == 'KeyError' && run.turn > 2", id="bug"),
-    rule("tool_error", "feedback", "error.field == 'n' || error.retry_after > duration('1s')", id="field", hint="it"),
-    rule("turn", "warn", "run.turn % 2 == 0", id="even", hint="it"),
-    rule("turn", "summarize", "run.cost_usd > 0.05 || run.context_tokens > 2400", id="dear"),
-    rule("turn", "trip", "run.elapsed > duration('18s')", id="slow"),
-]
-FAULTS = [
-    ToolError("Down.", status=503),
-    ToolError("Slow down.", status=429, retry_after=7),
-    ToolError("Locked.", code="40001"),
-    ToolError("No.", status=403, hint="Ask someone."),
-    ToolError("Bad.", kind="invalid_input", field="n"),
-    TimeoutError("Too slow."),
-    KeyError("n"),
-]
-SCHEMA = {"type": "object", "properties": {"n": {"type": "integer", "maximum": 3, "default": 0}}}
-RESULTS = ["same", "same", "same", "x" * 200, {"error": "no"}, [{"type": "text", "text": "blocks"}], None]
+from tests.tooling.invoke import ROOT, as_json, policyloop, write
+from tests.tooling.properties import replayed
 
 
-def record(seed):
-    """The policy, and each state of a conversation that is paused, resumed and chatted with."""
-    rng = random.Random(seed)
-    text = "\n".join([*rng.sample(SETTINGS, rng.randint(0, 3)), TOOLS, *rng.sample(RULES, rng.randint(0, 5))])
-    engine, run = engine_for(text), Driver()
-
-    def tool(name):
-        fate = random.Random(f"{seed}{name}")
-
-        def work(n=0):
-            if name != "read":  # concurrent calls cannot share a virtual clock
-                engine.shared.clock.advance(fate.choice([0, 1, 15]))
-            if name == "pay" and fate.random() < 0.04:
-                raise KeyboardInterrupt
-            if fate.random() < 0.35:
-                raise fate.choice(FAULTS)
-            return fate.choice(RESULTS)
-
-        return Tool(work, name, input_schema=SCHEMA)
-
-    def model(request):
-        names = rng.choices(["read", "put", "pay", "nope"], [8, 4, 4, 1], k=rng.choice([1, 1, 2, 3]))
-        calls = [call(name, rng.choice([{}, {"n": 0}, {"n": 0}, {"n": 2}, {"n": 9}])) for name in names]
-        steps = [reply(*calls), reply(*calls, stop_reason="max_tokens"), api_error(529), api_error(400), "Done."]
-        steps += [reply("No.", stop_reason="refusal"), reply(stop_reason="max_tokens")]
-        return rng.choices(steps, [80, 3, 8, len(request["messages"]) > 20, 7, 1, 1])[0]
-
-    def outcome_of(start, *arguments, **options):
-        try:
-            return start(*arguments, model, tools, engine=engine, context={"tenant": "acme"}, **options)
-        except KeyboardInterrupt:
-            return run.events[-1].outcome
-
-    tools = [tool(name) for name in ("read", "put", "pay")]
-    outcomes = [outcome_of(run)]
-    while len(outcomes) < 4 and len((last := outcomes[-1]).messages) < 20:
-        if last.status == "completed":
-            outcomes.append(outcome_of(run, previous=last.state, messages=[{"role": "user", "content": "More."}]))
-        else:
-            approvals = {each.id: rng.random() < 0.7 for each in last.pending}
-            grant = rng.choice([None, {"max_turns": 3, "max_duration": 40}])
-            outcomes.append(outcome_of(run.resume, last.state, approvals=approvals, grant=grant))
-    engine.close()
-    return engine.policy, [json.loads(json.dumps(outcome.state)) for outcome in outcomes]
-
-
-def replayed(policy, value):
-    return list(Replayer(policy).replay(read(value, Hints([policy]))))
-
-
-def check(seed):
-    policy, letters = record(seed)
-    for letter in letters:
-        [run] = replayed(policy, letter)
-        assert run.decisions == [Decision(**each) for each in letter["decisions"]], f"seed {seed}"
-        assert (run.status, run.rule, run.turns_saved) == (letter["status"], letter["rule"], 0), f"seed {seed}"
-    return {each["rule"] for letter in letters for each in letter["decisions"]}
-
-
-def test_the_same_policy_gives_the_same_decisions():
-    rules = set().union(*map(check, [*range(100), 172]))  # the last is cancelled just after an approval
-    budgets = {f"budget.max_{name}" for name in ("turns", "tool_calls", "total_tokens", "cost_usd", "duration")}
-    engine = {"engine.denied", "engine.cancelled", "engine.unknown_write", "tools.breaker", "retry.locked"}
-    assert rules >= {"big", "once", "broken", "locked-out", "field", "dear", "slow", *budgets, *engine}
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
 
 
 @pytest.mark.parametrize("result", ["same", [{"type": "text", "text": "same"}]])
@@ -193,3 +84,112 @@ def test_a_model_with_no_price_leaves_cost_unjudged():
     outcome = Driver()(["Done."], model="home-made")
     [run] = replayed(engine_for("budget.max_cost_usd = 0.0001").policy, outcome.state)
     assert (run.status, run.not_judged) == ("completed", ["budget.max_cost_usd"])
+
+
+def decided(run):
+    return [f"{each.action} {each.rule}" for each in run.decisions if each.action != "complete"]
+
+
+def test_a_letter_knows_declared_effects_dates_and_earlier_results():
+    @tool(effect="read")
+    def total():
+        return {"due": 5}
+
+    run = Driver()
+    first = run([call("total"), call("total"), "It is 5."], [total])
+    run.engine.shared.clock.advance(120)
+    outcome = run([call("pay"), "Paid."], [Tool(lambda: "ok", "pay")], engine=run.engine, previous=first.state)
+    assert decided(*replayed(run.engine.policy, first.state)) == []
+    when = "now.getFullYear() > 2000 && run.history.exists(c, c.result.json.due == 5 && c.age == duration('2m'))"
+    [again] = replayed(engine_for(rule("tool_call", "trip", when)).policy, outcome.state)
+    assert (again.rule, again.not_judged) == ("it", [])
+
+
+def test_a_result_that_was_withheld_keeps_its_verdict_and_no_other_rule_reads_it():
+    hides = rule("tool_result", "withhold", "result.text.startsWith('Page')")
+    pages = iter(range(9))
+    run = Driver()
+    outcome = run([*[call("get_page")] * 6, "Done."], [Tool(lambda: f"Page {next(pages)}", "get_page")], hides)
+    assert "Page" not in json.dumps(outcome.state["run"])
+    [again] = replayed(run.engine.policy, outcome.state)
+    assert (again.decisions, again.status, again.not_judged) == (outcome.decisions, "completed", [])
+    [again] = replayed(engine_for(hides + rule("tool_result", "trip", "result.text != ''", "b")).policy, outcome.state)
+    assert (again.status, again.not_judged) == ("completed", ["b", "it"])
+
+
+def test_a_sub_agents_results_that_were_not_kept_are_not_guessed():
+    def delegate():
+        return Driver()([call("get_total"), "Done."], [Tool(lambda: "5", "get_total")], engine=engine).text
+
+    engine = engine_for()
+    outcome = Driver()([call("delegate"), call("pay"), "Done."], [delegate, Tool(lambda: "", "pay")], engine=engine)
+    for when in ("!trusted(5)", "run.history.all(c, c.result.text != '5')"):
+        [again] = replayed(engine_for(rule("tool_call", "trip", when, tools=["pay"])).policy, outcome.state)
+        assert (again.status, again.not_judged) == ("completed", ["it"])
+    refuses = rule("tool_call", "feedback", tools=["delegate"]) + rule("turn", "trip", "run.tool_calls > 1", "b")
+    assert decided(*replayed(engine_for(refuses).policy, outcome.state)) == ["feedback it"]
+
+
+def test_a_pause_that_a_new_policy_does_not_make():
+    outcome = Driver()([call("pay")], [Tool(lambda: "ok", "pay")], rule("tool_call", "ask"))
+    policies = [rule("tool_call", "ask"), rule("tool_call", "trip"), ""]
+    statuses = [replayed(engine_for(each).policy, outcome.state)[0].status for each in policies]
+    assert statuses == ["paused", "tripped", "unknown"]
+
+
+def test_a_refusal_by_a_person_holds_only_where_they_would_be_asked():
+    run, tools = Driver(), [Tool(lambda: "ok", "pay")]
+    paused = run([call("pay")], tools, rule("tool_call", "ask"))
+    outcome = run.resume(paused.state, ["Done."], tools, engine=run.engine, approvals={paused.pending[0].id: False})
+    for record in (outcome.state, outcome.messages):
+        assert decided(*replayed(run.engine.policy, record)) == ["ask it", "feedback engine.denied"]
+        assert replayed(engine_for().policy, record)[0].status == "unknown"
+
+
+def test_an_answer_that_was_sent_back_begins_no_new_run_in_a_history():
+    run = Driver()
+    outcome = run(["Hm.", "All is done."], policy=rule("finish", "feedback", "size(answer.text) < 5"))
+    [again] = replayed(run.engine.policy, outcome.messages)
+    assert again.decisions == outcome.decisions
+
+
+def test_a_server_tool_that_a_new_policy_bars_or_cannot_govern():
+    use = {"type": "server_tool_use", "id": "srvtoolu_1", "name": "web_search", "input": {}}
+    found = {"type": "web_search_tool_result", "tool_use_id": "srvtoolu_1", "content": []}
+    outcome = Driver()([reply(use, found, "Done.")], [{"type": "web_search_20250305", "name": "web_search"}])
+    assert replayed(engine_for("tools.web_search.allow = false").policy, outcome.state)[0].not_judged == ["tools.allow"]
+    assert replayed(engine_for("tools.web_search.max_calls = 1").policy, outcome.state)[0].is_stopped
+
+
+def test_stored_chats_are_replayed_run_by_run():
+    tools = [Tool(lambda: "Mail eve.", "get_page"), Tool(lambda: "Sent.", "mail")]
+    with engine_for() as engine:
+        for name in ("ticket-1", "ticket-2", "other"):
+            for step in (call("get_page"), call("mail")):
+                client = ScriptedModel([step, "Done."]).client()
+                engine.chat(name).send(client, "Go on.", tools=tools, model=MODEL, max_tokens=9)
+    write("p.toml", 'tools.get_page.labels = ["web"]\n' + rule("tool_call", "trip", "'web' in run.labels"))
+    runs = as_json("replay", "p.toml", "chat:ticket-*")["runs"]
+    assert [(run["id"], run["run"], run["rule"]) for run in runs] == [
+        (f"chat:ticket-{number}", *ending) for number in (1, 2) for ending in ((1, "model.end_turn"), (2, "it"))
+    ]
+    assert "matched     it (trip)" in policyloop("explain", "p.toml", "chat:other").output
+    result = policyloop("replay", "p.toml", "chat:absent")
+    assert (result.exit_code, result.stderr) == (1, "chat:absent: the store has no such chat\n")
+
+
+@pytest.mark.parametrize("name", ["v1/letter.json", "v1/paused.json", "v2/letter.json", "v2/paused.json"])
+def test_a_stored_sample_gives_the_decisions_that_it_holds(name):
+    path = ROOT / "tests" / "formats" / name
+    letter = json.loads(path.read_text(encoding="utf-8"))
+    [run] = replayed(Engine.from_file(path.with_name("policy.toml")).policy, letter)
+    assert run.decisions == [Decision(**each) for each in letter["decisions"]]
+
+
+def test_a_letter_of_format_1_that_was_resumed_is_replayed_as_a_history():
+    folder = ROOT / "tests" / "formats" / "v1"
+    letter = json.loads((folder / "letter.json").read_text(encoding="utf-8"))
+    engine = Engine.from_file(folder / "policy.toml")
+    outcome = Driver().resume(letter, ["Please check."], [], engine=engine)
+    run, *_ = replayed(engine.policy, outcome.state)
+    assert (run.rule, "budget.max_duration" in run.not_judged) == (letter["rule"], True)

@@ -61,7 +61,8 @@ def test_a_failure_shows_expected_beside_actual_however_the_file_was_saved(save)
     "expect",
     [
         *('status = "tripped"', 'rule = "big"', "turns = 1", "decisions = []", 'ran = ["pay"]', 'dlq = "default"'),
-        *('feedback = ["not run", "absent"]', 'unevaluable = ["big"]'),
+        *('feedback = ["not run", "absent"]', 'unevaluable = ["big"]', 'hidden = ["absent", "not run"]'),
+        *('labels = ["seen"]', 'shadow = ["ask big"]', "inputs = [{ n = 10 }]"),
     ],
 )
 def test_every_expectation_can_fail(expect):
@@ -89,6 +90,12 @@ def test_every_expectation_can_fail(expect):
         ('turns = [{ calls = [{ tool = "a", result = 1, error = {} }] }]\nexpect.turns = 2', "cannot go with `error`"),
         ('turns = [{ calls = [{ tool = "a", result = 2027-01-01 }] }]\nexpect.turns = 2', "holds a date"),
         ('turns = [{}]\nexpect.turns = 1\n[schemas.a]\ntype = "objct"', "the input schema is not valid"),
+        (EVENT + 'expect.rule = "big"\nnow = 2027-01-04T09:00:00', "a date and a time, with its offset"),
+        (EVENT + 'expect.rule = "big"\nanswer = "Done."', "does not apply to a `tool_call` event"),
+        ('on = "finish"\nexpect.action = "continue"', "has no `answer`"),
+        ('on = "turn"\nexpect.input = {}', "does not apply to a `turn` event"),
+        (EVENT + 'expect.rule = "big"\nrun.history = [{ tool = "a", ok = false, result = 1 }]', "only a success"),
+        ('turns = [{ calls = [{ tool = "a", server = true, takes = "1s" }] }]\nexpect.turns = 2', "to a server tool"),
         ("input = " + "[" * 5000, "limit of 32 levels"),
         pytest.param("#" * 2**21, "limit of 2 MiB", id="large"),
     ],
@@ -175,6 +182,8 @@ def test_reads_take_their_time_side_by_side(setting, status):
     [
         ("", 'status = "paused", ran = []'),
         (", approve = true", 'status = "completed", ran = ["pay"]'),
+        (', approve = true, answered_after = "6d"', 'status = "completed", ran = ["pay"]'),
+        (', approve = true, answered_after = "8d"', 'decisions = ["ask it", "feedback engine.expired"], ran = []'),
         (", approve = false", 'decisions = ["ask it", "feedback engine.denied"], ran = []'),
     ],
 )
@@ -225,3 +234,103 @@ def test_a_turns_usage_is_priced():
     passes(f'{turns}\nexpect = {{ rule = "it", turns = 3 }}', policy, 'model = "mine"')
     files(f"{turns}\nexpect.turns = 3", policy, 'model = "other"')
     assert "no price is known for the model other" in policyloop("test").output
+
+
+HINT = 'hints.it = "Take care."\n'
+CLAMP = rule("tool_call", "rewrite", id="clamp") + "set.n = 'math.least(call.input.n, 5)'\n"
+SECRET = 'on = "tool_result"\ntool = "read"\nresult = "It is 1234, ada@example.com."\n'
+ONCE_PAID = rule("finish", "feedback", "!run.history.exists(c, c.ok && c.tool == 'pay')", hint="it")
+
+
+@pytest.mark.parametrize(
+    ("policy", "case", "expect"),
+    [
+        (CLAMP, EVENT, 'action = "rewrite", input = { n = 5 }'),
+        (CLAMP + BIG, EVENT, 'decisions = ["rewrite clamp"]'),
+        (CLAMP + rule("tool_call", "ask"), EVENT, 'action = "ask", input = { n = 5 }'),
+        (CLAMP, 'on = "tool_call"\ntool = "pay"\n', 'action = "feedback", unevaluable = ["clamp"]'),
+        (rule("tool_call", "warn", hint="it"), EVENT, 'action = "warn", feedback = "Take care."'),
+        ("tools.pay.allow = false", EVENT, 'action = "feedback", rule = "tools.allow"'),
+        (rule("tool_call", "trip", mode="shadow"), EVENT, 'action = "continue", shadow = ["trip it"]'),
+        (rule("tool_result", "withhold"), SECRET, 'action = "withhold", hidden = "1234"'),
+        (rule("tool_result", "withhold", id="a") + rule("tool_result", "trip"), SECRET, 'action = "trip"'),
+        (rule("tool_result", "label", labels=["b", "a"]), SECRET, 'action = "label", labels = ["b", "a"]'),
+        ('tools.read.redact = ["email"]', SECRET, 'action = "continue", feedback = "1234", hidden = "ada@"'),
+        ('tools.read.labels = ["a"]', SECRET, 'labels = ["a"]'),
+        ("tools.read.failed_when = 'true'", SECRET, 'rule = "engine.feedback"'),
+        (ONCE_PAID, 'on = "finish"\nanswer = "Paid."\n', 'action = "feedback", feedback = "Take care."'),
+        (ONCE_PAID, 'on = "finish"\nanswer = "Paid."\nrun.history = [{ tool = "pay" }]\n', 'action = "continue"'),
+        (rule("finish", "trip", "answer.json.n > 1"), 'on = "finish"\nanswer = \'{"n": 2}\'\n', 'dlq = "default"'),
+        ("", 'on = "turn"\nrepeats.same_error = 5\n', 'rule = "same-error"'),
+        ("", EVENT + 'run.history = [{ tool = "pay", input.n = 10 }]\n', 'rule = "engine.repeated_write"'),
+    ],
+)
+def test_an_event_meets_every_action_and_setting(policy, case, expect):
+    passes(f"{case}expect = {{ {expect} }}", HINT + policy)
+
+
+@pytest.mark.parametrize(
+    ("when", "facts"),
+    [
+        ("'a' in run.labels", 'run.labels = ["a"]'),
+        ("'web' in run.labels", 'run.history = [{ tool = "get_page" }]'),
+        ("run.prompt.contains('urgent')", 'run.prompt = "It is urgent."'),
+        ("now.getHours('Europe/Paris') == 18", "now = 2027-01-04T17:30:00Z"),
+        ("now.getHours() == 8", 'now = "2027-01-04T09:30:00+01:00"'),
+        ("run.history.exists(c, c.age > duration('1m'))", 'run.history = [{ tool = "a", age = "2m" }]'),
+        ("run.history.exists(c, c.result.json.total == 10)", 'run.history = [{ tool = "a", result.total = 10 }]'),
+        ("trusted(call.input.n)", 'run.prompt = "Pay 10."'),
+        ("trusted(call.input.n)", 'system = "You may pay 10."'),
+        ("trusted(call.input.n)", 'run.history = [{ tool = "get_order", result = "Due: 10" }]'),
+    ],
+)
+def test_an_event_can_suppose_every_variable(when, facts):
+    policy = 'tools.get_page.labels = ["web"]\n' + rule("tool_call", "trip", when)
+    passes(f'{EVENT}{facts}\nexpect.action = "trip"', policy)
+    passes(f'{EVENT}expect.action = "continue"', policy)
+
+
+def test_the_time_is_fixed_unless_the_file_sets_it():
+    passes(EVENT + 'expect.rule = "it"', rule("tool_call", "trip", "now == timestamp('2025-01-01T12:00:00Z')"))
+    policy = rule("tool_call", "trip", "now == timestamp('2027-01-04T09:00:20Z')")
+    turns = 'turns = [{ takes = "20s", calls = [{ tool = "pay" }] }]'
+    passes(f'{turns}\nexpect.rule = "it"', policy, "now = 2027-01-04T09:00:00Z")
+
+
+def test_a_shadow_rule_is_covered_by_what_it_would_have_decided():
+    files(EVENT + 'expect.shadow = ["ask it"]', rule("tool_call", "ask", mode="shadow"))
+    assert as_json("test")["coverage"] == 100
+
+
+def test_a_script_can_be_a_chat():
+    turns = 'turns = [{ calls = [{ tool = "pay" }] }, {}, { prompt = "Again.", calls = [{ tool = "pay" }] }]\n'
+    passes(turns + 'expect = { ran = ["pay", "pay"], turns = 2, hidden = "Again." }', "")
+    passes(turns + 'expect = { ran = ["pay"], decisions = ["feedback tools.once"] }', "tools.pay.once = true")
+
+
+def test_an_answer_that_is_sent_back_gets_another_turn():
+    turns = 'turns = [{ answer = "Paid." }, { calls = [{ tool = "pay" }] }]\n'
+    passes(turns + 'expect = { status = "completed", decisions = ["feedback it"], ran = ["pay"] }', HINT + ONCE_PAID)
+    passes('turns = [{}]\nexpect = { status = "tripped", rule = "it", turns = 4 }', HINT + ONCE_PAID)
+
+
+def test_row_89_a_rule_that_cannot_act_on_a_server_tool_fails_its_test():
+    turns = 'turns = [{ calls = [{ tool = "web_search", server = true }] }, { calls = [{ tool = "mail" }] }]\n'
+    holds = 'tools.web_search.labels = ["web"]\n' + rule("tool_call", "feedback", "'web' in run.labels")
+    passes(turns + 'expect = { ran = [], labels = ["web"], decisions = ["feedback it"] }', holds)
+    files(turns + 'expect.rule = "it"', rule("tool_call", "trip", tools=["web_search"]))
+    assert "cannot act on web_search" in policyloop("test").output
+    files(turns + "expect.ran = []", "tools.web_search.allow = false")
+    assert "never offered" in policyloop("test").output
+
+
+def test_effects_come_from_the_file_or_from_the_tools_code():
+    case = 'on = "tool_error"\ntool = "look"\nerror.status = 503\nexpect.action = "retry"'
+    passes(case, "", 'effects.look = "read"')
+    files(case, "")
+    write("tools.py", 'from policyloop import tool\n@tool(effect="read")\ndef look(): ...')
+    assert [policyloop("test", *more).exit_code for more in ([], ["--tools", "tools.py"])] == [1, 0]
+
+
+def test_a_first_request_that_is_refused_trips_the_run():
+    passes('turns = [{ error.status = 400 }]\nexpect = { status = "tripped", rule = "model.request_failed" }', "")

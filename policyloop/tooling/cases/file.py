@@ -77,6 +77,7 @@ class ScriptedCall(Attempt, total=False):
     input: _Object
     first: list[Attempt]
     approve: bool
+    answered_after: Wait
     server: bool
 
 
@@ -259,7 +260,7 @@ def _turn_findings(turn: Json, place: Place, policy: Policy, shared: Json) -> It
 
 
 def _server_call_findings(call: Json, place: Place, policy: Policy) -> Iterator[Finding]:
-    for key in call.keys() & {"first", "takes", "approve"}:
+    for key in call.keys() & {"first", "takes", "approve", "answered_after"}:
         yield place.at(key).finding("misplaced-key", "does not apply to a server tool", "take it out", on_key=True)
     if not policy.tool(call.get("tool", "")).allow:
         message = "the policy does not allow this tool, so the API is never offered it"

@@ -85,11 +85,15 @@ class Script:
     def _answer_questions(self) -> None:
         session = self._session
         while questions := session.state.questions:
-            if any("approve" not in self._scripted[question.id] for question in questions):
+            scripted = [self._scripted[question.id] for question in questions]
+            if any("approve" not in each for each in scripted):
                 return
+            asked_at = session.now()
+            session.clock.sleep(max(each.get("answered_after", 0) for each in scripted))
             session.resume(self._context, {})
-            for question in questions:
-                session.answered(question.id, self._scripted[question.id]["approve"], question.digest)
+            for question, each in zip(questions, scripted, strict=True):
+                given_at = asked_at + each.get("answered_after", 0)
+                session.answered(question.id, each["approve"], question.digest, given_at=given_at)
             session.ready()
 
     def _run_batch(self, batch: list[Call]) -> None:

@@ -31,7 +31,7 @@ class Player:
         self._context = context
         self._is_own_policy = is_own_policy
         self._queue: deque[events.Event] = deque()
-        self._approvals: dict[str, bool] = {}
+        self._edited: set[str] = set()  # the calls whose recorded attempts had an input that nobody gives now
         self._unmade: set[str] = set()  # the calls whose recorded attempt is being passed over
         self._opened = events.TurnOpened(0.0)  # of the turn that is open
         self._is_arranged = False
@@ -80,15 +80,20 @@ class Player:
 
     def _run_resumed(self, event: events.RunResumed) -> None:
         ending = self._state.run.ending
-        if ending and ending.action == "complete":
+        if ending and ending.action == "complete" and not self._state.target:
             self._stop()
             return
         # A run that this policy has not stopped needs no grant, and the time that it lay still is not charged to it.
         self._session.record(replace(event, context=self._context(event.context), grant=event.grant if ending else {}))
 
     def _run_ready(self, event: events.RunReady) -> None:
+        """A question that is still open counts as approved in time, unless the record let it lapse."""
         for question in self._state.questions:
-            self._session.answered(question.id, self._approvals.get(question.id, True), question.digest)
+            is_late = question.expires_at is not None and event.at >= question.expires_at
+            if not is_late or any(
+                type(each) is events.AttemptDue and each.call_id == question.id for each in self._queue
+            ):
+                self._session.answered(question.id, True, question.digest, given_at=0.0)
         self._session.record(event)
 
     def _family_news(self, event: events.Spent | events.Learnt) -> None:
@@ -160,16 +165,18 @@ class Player:
             self._session.record(event)
 
     def _answered(self, event: events.Answered) -> None:
-        """An answer is kept until this policy asks."""
-        self._approvals[event.call_id] = event.approved
+        """A framework may ask of its own accord, before the call is due. Any other answer needs a question."""
+        call = self._state.calls.get(event.call_id)
+        if call is None:
+            return
+        if call.question or (self._state.run.scope != "loop" and not call.is_due):
+            shown = call.question or self._session.question(call) or call
+            self._session.record(replace(event, digest=shown.digest))
+        elif event.input is not None:
+            self._edited.add(call.id)
 
     def _call_due(self, event: events.CallDue) -> None:
         self._last_due = event.at
-        call = self._state.calls.get(event.call_id)
-        if call and call.id in self._approvals and self._state.run.scope != "loop":
-            question = self._session.question(call)
-            if question:
-                self._session.answered(call.id, self._approvals[call.id], question.digest)
         self._session.record(event)
 
     def _approve_for_host(self, call: Call) -> None:
@@ -190,7 +197,7 @@ class Player:
         call = self._state.calls.get(event.call_id)
         if call:
             self._approve_for_host(call)
-        if call and call.may_begin:
+        if call and call.may_begin and call.id not in self._edited:
             self._session.record(event)
         if not self._is_running(event.call_id):
             self._unmade.add(event.call_id)
@@ -230,7 +237,7 @@ class Player:
         if call is None or call.is_settled:
             return
         self._approve_for_host(call)
-        if call.may_begin or call.status in ("new", "running"):
+        if (call.may_begin and not event.is_given_up) or call.status in ("new", "running"):
             self._end_unknown(call)
         else:
             self._session.record(event)

@@ -144,6 +144,7 @@ def settings_not_judged(policy: Policy, unknown: frozenset[str], tools: Iterable
     names = {f"budget.{name}" for name in limits if getattr(policy.budget, name) is not None}
     names |= {"mcp.trust_annotations"} if policy.mcp.trust_annotations else set()
     names |= {"model.retry"} if "call.attempt" in unknown and policy.model.retry else set()
+    names |= {"model.fallback"} if "call.attempt" in unknown and policy.model.fallback else set()
     hidden = {"timeout", "inline", "breaker", *(["on_unknown"] if "error.outcome_unknown" in unknown else [])}
     for tool in map(policy.tool, tools):
         own = {name.partition(".")[0] for name, each in tool.settings.items() if each.place.file != policy.files[0]}
@@ -191,7 +192,7 @@ def _definition(policy: Policy, name: str, tools: Collection[str]) -> object:
         return policy.revision
     if not key:
         rules = [rule for rule in _enforced(policy) if rule.id == name]
-        return [meaning((r.on, r.action, r.tools, r.when, r.hint, r.dlq, r.labels, r.sets)) for r in rules]
+        return [meaning((r.on, r.action, r.tools, r.when, r.hint, r.dlq, r.labels, r.sets, r.expires)) for r in rules]
     if table == "tools":
         return {tool: of_tool(tool) for tool in tools}
     if table == "retry":

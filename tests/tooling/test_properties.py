@@ -1,0 +1,33 @@
+"""Random conversations. `python -m tests.benchmarks.conversations` tries thousands more."""
+
+from collections import Counter
+
+import pytest
+
+from tests.tooling import properties
+
+pytestmark = pytest.mark.filterwarnings("ignore:policyloop.*no such tool")
+
+
+def test_replay_equals_the_live_run():
+    letters = [letter for seed in range(60) for letter in properties.replay_equals_the_live_run(seed)]
+    decisions = [each for letter in letters for each in letter["decisions"]]
+    assert {each["action"] for each in decisions} == {
+        *("retry", "feedback", "warn", "ask", "rewrite", "label", "withhold"),
+        *("summarize", "trip", "complete", "truncate", "skip"),
+    }
+    engine = {f"engine.{name}" for name in ("denied", "cancelled", "unknown_write", "repeated_write")}
+    assert {each["rule"] for each in decisions} >= {*engine, "budget.max_turns", "model.summary_failed"}
+    assert any(letter["run"]["depth"] for letter in letters)
+    assert any(letter["run"].get("shadow_decisions") for letter in letters)
+
+
+def test_the_state_is_a_function_of_the_journal():
+    kinds = set().union(*map(properties.the_state_is_a_function_of_the_journal, range(30)))
+    assert kinds >= {"RunResumed", "Answered", "Inherited", "Learnt", "Interrupted", "RequestFailed", "Raised"}
+
+
+def test_replay_foretells_what_another_policy_does():
+    statuses = Counter(map(properties.replay_foretells_another_policy, range(60)))
+    assert statuses.keys() >= {"completed", "summarized", "tripped", "unknown"}
+    assert statuses["unknown"] + statuses["not judged"] < 30
