@@ -45,9 +45,7 @@ def traced(state: State, event: Event, decided: Sequence[Change]) -> Event:
     if isinstance(event, Replied | RequestFailed):
         return _request(state, event, decided)
     if isinstance(event, Recalled):
-        pasts = [change.past for change in decided if isinstance(change, Remember)]
-        calls = [replace(call, content=past.content or "") for call, past in zip(event.calls, pasts, strict=True)]
-        return replace(event, calls=calls)
+        return _recalled(event, decided)
     return journalled(event, decided)
 
 
@@ -65,6 +63,15 @@ def _result(event: Returned, decided: Sequence[Change]) -> Returned:
             novelty = "" if matched is None else change.novelty
             return Returned(event.at, event.call_id, change.content, matched, novelty, change.is_redacted)
     return event
+
+
+def _recalled(event: Recalled, decided: Sequence[Change]) -> Recalled:
+    pasts = [change.past for change in decided if isinstance(change, Remember)]
+    calls, index = [], -1
+    for call in event.calls:
+        index += len(call.others) + 1  # which are remembered first
+        calls.append(replace(call, content=pasts[index].content or ""))
+    return replace(event, calls=calls)
 
 
 def _request(state: State, event: Replied | RequestFailed, decided: Sequence[Change]) -> Event:

@@ -27,7 +27,7 @@ def failures(check, seeds):
 
 
 def main(count=10_000, first=0):
-    warnings.filterwarnings("ignore", "policyloop.*no such tool")
+    warnings.filterwarnings("ignore", ".* cannot honour these settings")
     rows = []
     for check, share in SHARES.items():
         seeds, began = range(first, first + round(count * share)), time.process_time()

@@ -1,15 +1,25 @@
 """Random conversations under random policies, with sub-agents, pauses, resumes, branches and cancellations."""
 
+import asyncio
 import json
 import random
 from contextlib import suppress
+from typing import Annotated
 
 import anthropic
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.errors import NodeCancelledError
+from langgraph.types import Command
+from pydantic import Field
+from pydantic_ai import AgentRunError, DeferredToolRequests, DeferredToolResults
 
-from policyloop import AlreadyResumed, Approve, Deny, Tool, ToolError, events
+from policyloop import AlreadyResumed, Approve, Deny, RunFailed, Tool, ToolError, events, tool
+from policyloop.integrations.langchain import PolicyMiddleware
+from policyloop.integrations.pydantic_ai import PolicyCapability
 from policyloop.store.answers import CannotAnswer, record_finding
 from policyloop.testing import ScriptedModel, api_error, call, reply
 from tests.support.runs import MODEL, engine_for, rule
+from tests.support.surfaces import langchain_agent, pydantic_agent
 
 COMMON = """
 context.tenant = { type = "string" }
@@ -133,7 +143,7 @@ class Conversation:
         self.tools = [self._tool(name, random.Random(f"{seed}{name}")) for name in EFFECTS]
         self.tools.append(Tool(self._delegate, "delegate", input_schema=SCHEMA))
         self.model = ScriptedModel(self._reply, summary=self.rng.choice(["So far, so good.", "A secret.", None]))
-        self.may_cancel = True
+        self.cancellation = KeyboardInterrupt  # or None, for a host that cannot be cancelled
         self._sub_agents = 0
 
     def hear(self, event):
@@ -143,8 +153,8 @@ class Conversation:
     def _tool(self, name, rng):
         def work(n=0):
             self.engine.shared.clock.advance(rng.choice([0, 0, 1, 15]))
-            if name == "pay" and self.may_cancel and rng.random() < 0.04:
-                raise KeyboardInterrupt
+            if name == "pay" and self.cancellation and rng.random() < 0.04:
+                raise self.cancellation
             return random_outcome(rng)
 
         return Tool(work, name, input_schema=SCHEMA, effect=EFFECTS[name])
@@ -176,7 +186,7 @@ class Conversation:
             (1, reply()),
             (1, reply("No.", stop_reason="refusal")),
             (1, reply(stop_reason="max_tokens")),
-            (self.may_cancel, KeyboardInterrupt()),
+            (bool(self.cancellation), self.cancellation and self.cancellation()),
         ]
         return rng.choices([step for _, step in steps], [weight for weight, _ in steps])[0]
 
@@ -246,8 +256,8 @@ class Conversation:
 
     def by_steps(self):
         """A host that makes the requests and runs the tools, and that may leave a call without a result."""
-        self.may_cancel = False
-        tools = {tool.name: tool for tool in self.tools if tool.name != "delegate"}
+        self.cancellation = None
+        tools = {each.name: each for each in self.tools if each.name != "delegate"}
         session = self.engine.session(
             self.chat_id, tools=list(tools.values()), context=CONTEXT, on_event=self.hear, model=MODEL
         )
@@ -277,8 +287,55 @@ class Conversation:
             self.engine.shared.clock.advance(verdict.seconds)
             verdict = session.before_call(use)
 
+    def _functions(self):
+        """The tools, as a framework takes them."""
 
-SURFACES = ["by_run", "by_stored_chat", "by_guard", "by_run", "by_steps"]
+        def plain(inner):
+            @tool(effect=inner.effect)
+            def function(n: Annotated[int, Field(le=3)] = 0):
+                """A tool."""
+                return inner.fn(n)
+
+            function.__name__ = inner.name
+            return function
+
+        return [plain(each) for each in self.tools]
+
+    def by_pydantic_ai(self):
+        self.cancellation = asyncio.CancelledError
+        capability = PolicyCapability(self.engine, on_event=self.hear)
+        options = {"capabilities": [capability], "output_type": [str, DeferredToolRequests]}
+        agent = pydantic_agent(self.engine, self.model, self._functions(), **options)
+        history, pause = [], None
+        for _ in range(3):
+            step = {"user_prompt": "Pay 2."}
+            if pause:
+                approvals = {each.tool_call_id: self.rng.random() < 0.7 for each in pause.approvals}
+                step = {"deferred_tool_results": DeferredToolResults(approvals=approvals)}
+            try:
+                result = asyncio.run(agent.run(message_history=history, deps=CONTEXT, **step))
+            except (RunFailed, AgentRunError, asyncio.CancelledError):
+                return
+            history = result.all_messages()
+            pause = result.output if isinstance(result.output, DeferredToolRequests) else None
+
+    def by_langchain(self):
+        self.cancellation = asyncio.CancelledError
+        middleware = PolicyMiddleware(self.engine, on_event=self.hear)
+        agent = langchain_agent(
+            self.engine, self.model, self._functions(), ours=middleware, checkpointer=InMemorySaver()
+        )
+        thread, questions = {"configurable": {"thread_id": self.chat_id}}, []
+        for _ in range(3):
+            answers = {each.id: self.rng.random() < 0.7 for each in questions}
+            step = Command(resume=answers) if answers else {"messages": _said("Pay 2.")}
+            try:
+                questions = agent.invoke(step, thread, context=CONTEXT).get("__interrupt__", [])
+            except (anthropic.APIError, NodeCancelledError):
+                questions = []
+
+
+SURFACES = ["by_run", "by_stored_chat", "by_guard", "by_pydantic_ai", "by_run", "by_steps", "by_langchain"]
 
 
 def converse(seed):

@@ -27,14 +27,14 @@ def pydantic_agent(engine, model, tools, **options):
     return Agent(AnthropicModel(MODEL, provider=provider), tools=tools, **options)
 
 
-def langchain_agent(engine, model, tools, before=(), after=(), model_name=MODEL, **options):
+def langchain_agent(engine, model, tools, before=(), after=(), model_name=MODEL, ours=None, **options):
     clients = {"client": model.client(), "async_client": model.async_client()}
     clients = {name: client.with_options(max_retries=0) for name, client in clients.items()}
     chat = ChatAnthropic(model=model_name, max_tokens=1024, api_key="scripted", **clients)
     for tool in tools:
         if callable(tool) and not (function := getattr(tool, "__func__", tool)).__doc__:
             function.__doc__ = "A tool."  # LangChain refuses one with no description
-    return create_agent(chat, tools, middleware=[*before, PolicyMiddleware(engine), *after], **options)
+    return create_agent(chat, tools, middleware=[*before, ours or PolicyMiddleware(engine), *after], **options)
 
 
 def letters(engine):

@@ -1,23 +1,25 @@
 """Random conversations. `python -m tests.benchmarks.conversations` tries thousands more."""
 
 from collections import Counter
+from typing import get_args
 
 import pytest
 
+from policyloop.core.decision import Action
 from tests.tooling import properties
 
-pytestmark = pytest.mark.filterwarnings("ignore:policyloop.*no such tool")
+pytestmark = pytest.mark.filterwarnings("ignore:.* cannot honour these settings")
 
 
 def test_replay_equals_the_live_run():
     letters = [letter for seed in range(60) for letter in properties.replay_equals_the_live_run(seed)]
     decisions = [each for letter in letters for each in letter["decisions"]]
-    assert {each["action"] for each in decisions} == {
-        *("retry", "feedback", "warn", "ask", "rewrite", "label", "withhold"),
-        *("summarize", "trip", "complete", "truncate", "skip"),
-    }
+    assert {each["action"] for each in decisions} == set(get_args(Action)) - {
+        "continue"
+    }  # which only the proxy decides
     engine = {f"engine.{name}" for name in ("denied", "cancelled", "unknown_write", "repeated_write")}
     assert {each["rule"] for each in decisions} >= {*engine, "budget.max_turns", "model.summary_failed"}
+    assert {letter["run"].get("scope", "loop") for letter in letters} == {"loop", "framework"}
     assert any(letter["run"]["depth"] for letter in letters)
     assert any(letter["run"].get("shadow_decisions") for letter in letters)
 

@@ -51,7 +51,7 @@ def test_real_successful_runs_are_left_alone_by_default_and_not_by_strict(shared
     path = shared_data / "transcripts.jsonl"
     default = as_json("replay", DEFAULT, str(path), "--where", "succeeded=true")["summary"]
     assert (default["runs"], default["stopped"], default["unreadable"]) == (678, 0, 0)
-    assert default["decisions"].keys() <= {"feedback engine.feedback", "warn repeated-failure-hint"}  # no refusal
+    assert {each for each in default["decisions"] if not each.startswith("warn ")} == {"feedback engine.feedback"}
     stopped = {run["id"] for run in as_json("replay", STRICT, str(path))["runs"] if run["stopped"]}
     records = map(json.loads, path.read_bytes().splitlines())
     long = {each["id"] for each in records if sum(m["role"] == "assistant" for m in each["messages"]) > 4}

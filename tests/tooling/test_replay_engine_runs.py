@@ -7,6 +7,7 @@ from pydantic_ai import ToolOutput
 
 from policyloop import Decision, Engine, Tool, ToolError, tool
 from policyloop.testing import ScriptedModel, call, reply
+from tests.formats.samples import Till
 from tests.support.proxy import through_proxy
 from tests.support.runs import MODEL, Driver, Shop, engine_for, rule
 from tests.support.surfaces import pydantic_agent
@@ -63,6 +64,25 @@ def test_a_letter_of_the_proxy_stops_where_the_proxy_did():
     decided, _ = through_proxy(engine, [call("pay")] * 3, [pay])
     [run] = replayed(engine.policy, json.loads(policyloop("dlq", "export").stdout))
     assert [f"{each.action} {each.rule}" for each in run.decisions] == decided
+
+
+def test_a_letter_of_the_proxy_is_replayed_as_the_proxy_would_judge_it():
+    def pay():
+        return "Paid."
+
+    stops = rule("tool_call", "trip", "size(run.history) == 3", id="enough")
+    through_proxy(engine_for(stops), [call("pay")] * 4, [pay])
+    letter = json.loads(policyloop("dlq", "export").stdout)
+    assert decided(*replayed(engine_for(stops).policy, letter)) == ["trip enough"]
+    asks = engine_for(stops + rule("tool_call", "ask", "run.turn == 2"))
+    assert decided(*replayed(asks.policy, letter)) == ["ask it", "trip enough"]
+
+
+def test_a_new_question_under_a_framework_is_reported():
+    agent = pydantic_agent(engine_for(), ScriptedModel([call("charge", {"amount": 1}), "Done."]), Shop().tools)
+    letter = agent.run_sync("Pay.").metadata["outcome"].state
+    [run] = replayed(engine_for(rule("tool_call", "ask")).policy, letter)
+    assert (decided(run), run.status) == (["ask it"], "completed")
 
 
 def test_a_summary_that_asked_for_a_call_failed_in_the_replay_too():
@@ -170,7 +190,7 @@ def test_stored_chats_are_replayed_run_by_run():
                 engine.chat(name).send(client, "Go on.", tools=tools, model=MODEL, max_tokens=9)
     write("p.toml", 'tools.get_page.labels = ["web"]\n' + rule("tool_call", "trip", "'web' in run.labels"))
     runs = as_json("replay", "p.toml", "chat:ticket-*")["runs"]
-    assert [(run["id"], run["run"], run["rule"]) for run in runs] == [
+    assert [(run["source"], run["run"], run["rule"]) for run in runs] == [
         (f"chat:ticket-{number}", *ending) for number in (1, 2) for ending in ((1, "model.end_turn"), (2, "it"))
     ]
     assert "matched     it (trip)" in policyloop("explain", "p.toml", "chat:other").output
@@ -190,6 +210,6 @@ def test_a_letter_of_format_1_that_was_resumed_is_replayed_as_a_history():
     folder = ROOT / "tests" / "formats" / "v1"
     letter = json.loads((folder / "letter.json").read_text(encoding="utf-8"))
     engine = Engine.from_file(folder / "policy.toml")
-    outcome = Driver().resume(letter, ["Please check."], [], engine=engine)
+    outcome = Driver().resume(letter, ["Please check."], Till().tools, engine=engine)
     run, *_ = replayed(engine.policy, outcome.state)
     assert (run.rule, "budget.max_duration" in run.not_judged) == (letter["rule"], True)

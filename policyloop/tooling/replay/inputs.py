@@ -11,14 +11,13 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from policyloop.checks.content import Json
 from policyloop.policy import load
 from policyloop.store import NoSuchLetter, Store, StoreError, chats
 from policyloop.store.triage import full_id
 from policyloop.tooling.replay.json_values import Values
 from policyloop.tooling.replay.readers import read
 from policyloop.tooling.replay.readers.hints import Hints
-from policyloop.tooling.replay.readers.letters import read_chat
+from policyloop.tooling.replay.readers.letters import read_chat, read_messages
 from policyloop.tooling.replay.recording import Recording
 from policyloop.tooling.replay.replayer import Replayed, Replayer
 
@@ -43,6 +42,21 @@ class Unreadable(NamedTuple):
     message: str
 
 
+class _Chat(NamedTuple):
+    store: Store
+    name: str
+
+    def read(self, hints: Hints) -> Recording:
+        database = self.store.database
+        recording = read_chat("", chats.runs(database, self.name))
+        if recording and recording.runs:
+            return recording
+        state = chats.load(database, self.name).state
+        if state is None:
+            raise ValueError("has been deleted")
+        return read_messages("", state, hints)
+
+
 def is_input(name: str) -> bool:
     return name == "-" or name.startswith(("dl_", _CHAT)) or os.path.lexists(name)
 
@@ -57,11 +71,11 @@ def replay(
             yield Unreadable(source, str(value))
         elif all(_has(value, key, wanted) for key, wanted in (where or {}).items()):
             try:
-                recording = value if isinstance(value, Recording) else read(value, hints)
+                recording = value.read(hints) if isinstance(value, _Chat) else read(value, hints)
                 runs = zip(*(each.replay(recording) for each in replayers), strict=True)
                 for number, under in enumerate(runs, 1):
                     yield Run(source, recording.id, number if len(recording.runs) > 1 else 0, under)
-            except ValueError as error:
+            except (ValueError, StoreError) as error:
                 yield Unreadable(source, "; ".join(str(error).splitlines()))
             except (LookupError, TypeError, AttributeError) as error:  # a letter's inner parts are not checked
                 yield Unreadable(source, f"is damaged: {type(error).__name__}: {error}")
@@ -129,15 +143,4 @@ def _chats(store: Store, pattern: str) -> Iterator[tuple[str, Any]]:
     if not found:
         raise StoreError("the store has no such chat")
     for name in found:
-        try:
-            yield "store", _chat(store, name)
-        except ValueError as error:
-            yield f"{_CHAT}{name}", ValueError(f"is damaged: {error}")
-
-
-def _chat(store: Store, name: str) -> Recording | Json:
-    recording = read_chat(f"{_CHAT}{name}", chats.runs(store.database, name))
-    state = None if recording else chats.load(store.database, name).state
-    if state:  # it keeps no trace
-        return {"id": f"{_CHAT}{name}", "messages": state.messages, "tools": state.tools, "context": state.run.context}
-    return recording or {}
+        yield f"{_CHAT}{name}", _Chat(store, name)

@@ -165,11 +165,11 @@ class Player:
             self._session.record(event)
 
     def _answered(self, event: events.Answered) -> None:
-        """A framework may ask of its own accord, before the call is due. Any other answer needs a question."""
+        """In our own loop an answer needs its question. A framework may have asked of its own accord."""
         call = self._state.calls.get(event.call_id)
         if call is None:
             return
-        if call.question or (self._state.run.scope != "loop" and not call.is_due):
+        if call.question or self._state.run.scope != "loop":
             shown = call.question or self._session.question(call) or call
             self._session.record(replace(event, digest=shown.digest))
         elif event.input is not None:
@@ -180,12 +180,14 @@ class Player:
         self._session.record(event)
 
     def _approve_for_host(self, call: Call) -> None:
-        """A framework would have paused for a call that it went on with."""
+        """The host would have asked a person about a call that it went on with."""
         question = call.question
-        if question:
+        if question is None:
+            return
+        if self._state.run.scope == "framework":  # whose questions are recorded only if it pauses
             self.questions.append(Decision("ask", question.rule, question.reason, call.turn, call.tool, call.id))
-            self._session.answered(call.id, True, question.digest)
-            self._session.record(events.CallDue(self._session.now(), call.id))
+        self._session.answered(call.id, True, question.digest)
+        self._session.record(events.CallDue(self._session.now(), call.id))
 
     def _breaker_open(self, event: events.BreakerOpen) -> None:
         """A breaker counts the calls of other runs too, so only the record can say when it was open."""
@@ -206,8 +208,9 @@ class Player:
         call = self._state.calls.get(call_id)
         return call is not None and call.status == "running"
 
-    def _if_running(self, event: events.TwinFound | events.CallDeferred) -> None:
-        if self._is_running(event.call_id):
+    def _if_admitted(self, event: events.TwinFound | events.CallDeferred) -> None:
+        call = self._state.calls.get(event.call_id)
+        if call and call.status in ("admitted", "running"):
             self._session.record(event)
 
     def _returned(self, event: events.Returned) -> None:
@@ -243,7 +246,9 @@ class Player:
             self._session.record(event)
 
     def _host_answered(self, event: events.HostAnswered) -> None:
-        self._session.host_answered(event.call)
+        call = self._state.calls.get(event.call.id)
+        if call and not call.is_settled:
+            self._session.record(event)
 
     def _end_unknown(self, call: Call) -> None:
         attempt = call.attempt + (call.status != "running")
@@ -267,8 +272,8 @@ class Player:
         events.CallDue: _call_due,
         events.BreakerOpen: _breaker_open,
         events.AttemptDue: _attempt_due,
-        events.TwinFound: _if_running,
-        events.CallDeferred: _if_running,
+        events.TwinFound: _if_admitted,
+        events.CallDeferred: _if_admitted,
         events.Returned: _returned,
         events.Raised: _raised,
         events.CallEnded: _call_ended,

@@ -1,10 +1,11 @@
 """Reads letters and stored chats. A run of ours keeps a trace, which is its events as a replay needs them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from msgspec.structs import replace
 
+from policyloop.checks.content import Json, of_type
 from policyloop.session import State, events
 from policyloop.store import check
 from policyloop.store.view import before_run, state_of
@@ -21,7 +22,35 @@ def read(record: Any, hints: Hints) -> Recording | None:
     history.check_messages(letter["messages"])
     if letter["version"] == 1:
         return version_1.read(letter) or history.read(letter, hints)
-    return read_chat(letter["id"], [state_of(letter)]) or history.read(letter, hints)
+    state = state_of(letter)
+    return read_chat(letter["id"], [state]) or read_messages(letter["id"], state, hints)
+
+
+def read_messages(name: str, state: State, hints: Hints) -> Recording:
+    """For a chat whose trace is not whole."""
+    record = {"messages": state.messages, "system": state.system, "tools": state.tools, "context": state.run.context}
+    recording = history.read({**record, "id": name}, hints)
+    for run in recording.runs:
+        run.events[0] = replace(run.events[0], effects=state.effects)
+        if state.run.scope == "calls":
+            run.events = list(_as_calls(run.events))
+    return recording
+
+
+def _as_calls(run: list[events.Event]) -> Iterator[events.Event]:
+    """The proxy sees no replies. Each of its calls is a turn, and has a message of its own."""
+    use: Json = {}
+    for event in run:
+        if isinstance(event, events.RunStarted):
+            yield replace(event, scope="calls")
+        elif isinstance(event, events.Replied):
+            use = next(iter(of_type("tool_use", event.content)), {})
+        elif isinstance(event, events.TurnOpened):
+            yield events.CallAdded(event.at, use["id"], use["name"], use.get("input"), invalid=event.invalid)
+        elif isinstance(event, events.TurnEnded):
+            yield replace(event, call_id=use["id"])
+        else:
+            yield event
 
 
 def read_chat(name: str, states: Iterable[State]) -> Recording | None:
