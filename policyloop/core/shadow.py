@@ -50,7 +50,7 @@ class Shadow:
         return [Shadowed(_fit_to_keep(live, each)) for each in found if is_news(each, recorded)]
 
     def _follow(self, live: State, event: events.Event, changes: Sequence[Change]) -> list[Decision]:
-        state = self._state = self._state or self._forked(live, event.at)
+        state = self._state = self._state or self._forked(live, event)
         if isinstance(event, events.RunStarted | events.RunResumed):
             event = replace(event, context=self._context())
         elif isinstance(event, events.Learnt):
@@ -75,17 +75,18 @@ class Shadow:
     def _context(self) -> Json:
         return self.setup.policy.check_context(self._given)
 
-    def _forked(self, live: State, at: float) -> State:
+    def _forked(self, live: State, event: events.Event) -> State:
         """The live state, as this policy would have read its past."""
         state, policy = live.fork(), self.setup.policy
         run = state.run
         run.context = self._context()
-        run.limits = budget.limits_of(policy, run.grant, run.scope == "calls")
+        if not isinstance(event, events.RunResumed):  # which is judged by the limits that stopped the run
+            run.limits = budget.limits_of(policy, run.grant, run.scope == "calls")
         run.counts_dollars = policy.uses_cost and run.scope != "calls"
         if run.counts_dollars:
             run.dollars, run.priced = sum(map(self.setup.price, run.ledger)), len(run.ledger)
 
-        ev = Evaluation(self.setup, state, at)
+        ev = Evaluation(self.setup, state, event.at)
         again = Memory.of([_relabelled(ev, past) for past in live.memory.history])
         explained = {label for past in live.memory.history for label in past.labels}
         state.memory.history, state.memory.done = again.history, again.done

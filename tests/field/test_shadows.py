@@ -126,6 +126,12 @@ def test_a_shadow_policy_has_its_own_labels_in_a_stored_chat(labelling):
     assert shadowed(Engine().chat("c").outcome) == [(1, "ask", "it")]  # from the journal
 
 
+def test_a_resume_under_a_larger_budget_is_no_difference():
+    run, shop = Driver(), Shop()
+    stopped = run([SMALL, "Summary."], shop.tools, "budget.max_turns = 1")
+    assert shadowed(run.resume(stopped.state, ["Done."], shop.tools, engine=beside("", ""))) == []
+
+
 def test_a_shadow_policy_knows_a_write_of_an_earlier_message():
     engine, run, shop = beside("", "tools.charge = { once = true, fingerprint.only = ['note'] }"), Driver(), Shop()
     first = run([SMALL, "Done."], shop.tools, engine=engine)

@@ -1,5 +1,7 @@
 """`locked` and baselines: what a team's file may do over the organisation's, and what it may not."""
 
+from pathlib import Path
+
 import pytest
 from click.testing import CliRunner
 
@@ -299,6 +301,26 @@ def test_a_reload_stays_over_the_baseline_and_follows_it(org):
     org("budget.max_turns = 9")
     watcher.poll()
     assert (watcher.policy.budget.max_turns, watcher.error) == (8, None)
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["lint {}", "test {}", "explain {} --tool a", "replay {} run.json", "run --policy {} a", "mcp-proxy --policy {} a"],
+)
+def test_every_command_loads_the_environments_baseline(org, monkeypatch, tmp_path, command):
+    monkeypatch.setenv("POLICYLOOP_BASELINE", org("budget.max_turns = 7"))
+    org("budget.max_turns = 8", "team.toml", False)
+    (tmp_path / "team.test.toml").write_text("[[cases]]\nname = 'a'\non = 'turn'\nexpect.action = 'continue'")
+    (tmp_path / "run.json").write_text("[]")
+    result = CliRunner().invoke(main, command.format("team.toml").split())
+    assert result.exit_code != 0
+    assert "error[locked]" in result.output
+
+
+@pytest.mark.parametrize("name", ["coding", "support", "research"])
+def test_shipped_policies_stand_on_the_shipped_baseline(name):
+    folder = Path(__file__).parents[2] / "policies"
+    assert load(folder / f"{name}.toml", baseline=folder / "baseline.toml").tool("any").redact == ("card",)
 
 
 def test_lint_takes_a_baseline_and_its_error_cannot_be_silenced(org):
