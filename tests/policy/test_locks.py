@@ -309,6 +309,8 @@ def test_a_reload_stays_over_the_baseline_and_follows_it(org):
 )
 def test_every_command_loads_the_environments_baseline(org, monkeypatch, tmp_path, command):
     monkeypatch.setenv("POLICYLOOP_BASELINE", org("budget.max_turns = 7"))
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "unused")
+    monkeypatch.setenv("ANTHROPIC_BASE_URL", "http://127.0.0.1:9")
     org("budget.max_turns = 8", "team.toml", False)
     (tmp_path / "team.test.toml").write_text("[[cases]]\nname = 'a'\non = 'turn'\nexpect.action = 'continue'")
     (tmp_path / "run.json").write_text("[]")
