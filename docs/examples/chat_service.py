@@ -1,165 +1,145 @@
-"""A chat for a shop's support staff, served to several tenants.
+"""A chat for a shop's support staff, served to several tenants by any number of replicas.
 
-    CHAT_TOKENS='{"a-long-random-token": "acme"}' uvicorn --factory chat_service:create_app
+    CHAT_TOKENS='{"a-long-random-token": "ada@acme"}' uvicorn --factory chat_service:create_app --workers 2
 
-The browser holds a token and a chat's id. History, context and paused calls stay here, where it cannot edit them.
-They are kept in memory: with several workers, keep `outcome.state` in your database, and lock the chat's row.
+The chats are in the store, and a replica keeps nothing. On several machines, set POLICYLOOP_STORE to a PostgreSQL URL.
+The browser holds a token and a chat's id, so it cannot edit the history, the context or a waiting call.
 """
 
 import asyncio
 import json
-import logging
 import os
-from collections import defaultdict
-from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+import sqlite3
+from contextlib import asynccontextmanager, closing
 from functools import partial
 from pathlib import Path
 from typing import Annotated
 from uuid import UUID
 
 import anthropic
-from fastapi import Depends, FastAPI, HTTPException, Request
+from fastapi import Body, Depends, FastAPI, HTTPException
 from fastapi.responses import FileResponse, StreamingResponse
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
-from pydantic import BaseModel, Field, StrictBool, StringConstraints
+from pydantic import Field, StrictBool
 
-from policyloop import CallContext, Engine, ToolError, events
+from policyloop import AlreadyResumed, Approve, CallContext, ChatBusy, Deny, Engine, ToolError, events
 
 HERE = Path(__file__)
 REQUEST = {"model": "claude-sonnet-5-6", "max_tokens": 1024, "stream": True, "system": "You help with shop orders."}
-MAX_CHATS = 1000  # for each tenant; the one that has waited longest is forgotten
+PROGRESS = events.TextDelta | events.StreamReset | events.Replied | events.AttemptEnded
+TOTALS_USD = {"A-1": 40.0, "A-2": 900.0}
+Text = Annotated[str, Body(pattern=r"\S", max_length=10_000)]
 
 
-@dataclass
-class Chat:
-    state: dict | None = None
-    pending: list[str] = field(default_factory=list)
-    run: asyncio.Task | None = None
-
-
-@dataclass
-class Tenant:
-    approval_above_usd: float = 100.0
-    orders: dict[str, float] = field(default_factory=lambda: {"A-1": 40.0, "A-2": 900.0})
-    refunds: dict[str, float] = field(default_factory=dict)
-    chats: dict[UUID, Chat] = field(default_factory=dict)
-
-
-class Message(BaseModel):
-    text: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=10_000)]
-
-
-class Answers(BaseModel):
-    approvals: dict[str, StrictBool] = Field(max_length=100)
-
-
-async def lookup_order(order_id: str, call: CallContext) -> dict:
-    """Get an order's total, and what has been refunded."""
-    tenant = call.deps
-    if order_id not in tenant.orders:
+def lookup_order(order_id: str) -> dict:
+    """Get an order's total."""
+    if order_id not in TOTALS_USD:
         raise ToolError(f"There is no order {order_id}.", kind="not_found", field="order_id")
-    return {"total_usd": tenant.orders[order_id], "refunded_usd": tenant.refunds.get(order_id, 0)}
+    return {"total_usd": TOTALS_USD[order_id]}
 
 
-async def refund_order(order_id: str, amount_usd: Annotated[float, Field(gt=0)], call: CallContext) -> str:
+def refund_order(order_id: str, amount_usd: Annotated[float, Field(gt=0)], call: CallContext) -> str:
     """Refund an order, in whole or in part. An order can be refunded once."""
-    order = await lookup_order(order_id, call)
-    if order["refunded_usd"] or amount_usd > order["total_usd"]:
-        raise ToolError("The order is already refunded, or cost less than that.", kind="denied")
-    call.deps.refunds[order_id] = amount_usd  # a payment provider would be given call.idempotency_key
-    return "Refunded."
+    if amount_usd > lookup_order(order_id)["total_usd"]:
+        raise ToolError("The order cost less than that.", kind="denied")
+    # This file stands for a payment provider, which would be given call.idempotency_key.
+    with closing(sqlite3.connect("refunds.db")) as shop, shop:
+        shop.execute("CREATE TABLE IF NOT EXISTS refunds (tenant, id, usd, PRIMARY KEY (tenant, id))")
+        row = (call.context["tenant"], order_id, amount_usd)
+        if not shop.execute("INSERT OR IGNORE INTO refunds VALUES (?, ?, ?)", row).rowcount:
+            raise ToolError("The order is already refunded.", kind="denied")
+    return f"Refunded ${amount_usd:.2f} on order {order_id}."
 
 
-def stream(request, chat, start):
-    """Begin a run, and send what happens in it as lines of JSON."""
-    lines = asyncio.Queue()
+def transcript(messages):
+    """What was said, and each refund that was paid, whether or not the model got to tell of it."""
+    tools = {}
+    for message in messages:
+        if isinstance(message["content"], str):
+            yield "user", message["content"]
+            continue
+        for block in message["content"]:
+            if block["type"] == "text" and message["role"] == "assistant":
+                yield "model", block["text"]
+            elif block["type"] == "tool_use":
+                tools[block["id"]] = block["name"]
+            elif tools.get(block.get("tool_use_id")) == "refund_order" and not block.get("is_error"):
+                yield "receipt", block["content"]
+
+
+def view(chat):
+    outcome = chat.outcome
+    log = list(transcript(outcome.messages if outcome else chat.messages))
+    if outcome is None:  # the chat is new, or some replica is answering
+        return {"log": log, "pending": [], "busy": bool(log)}
+    if outcome.status not in ("completed", "paused"):
+        log.append(("notice", "The assistant could not finish. What is shown above stands. Send a message to go on."))
+    if outcome.state["unknown_write"]:
+        log.append(("notice", "A refund may or may not have been paid. Check it before you ask again."))
+    return {"log": log, "pending": outcome.pending, "busy": False}
+
+
+async def stream(runs, start):
+    """Begin a run, and send its progress as lines of JSON. It goes on to its end though the browser leaves."""
+    heard = asyncio.Queue()
 
     def on_event(event):
-        match event:
-            case events.TextDelta(text):
-                lines.put_nowait({"text": text})
-            case events.StreamReset():
-                lines.put_nowait({"reset": True})
-            case events.Replied():
-                lines.put_nowait({"replied": True})
-            case events.Finished(outcome):  # a cancelled run ends here too, so the chat remembers what it did
-                chat.state, chat.pending = outcome.state, [call.id for call in outcome.pending]
-                lines.put_nowait({"status": outcome.status, "answer": outcome.text, "pending": questions(chat)})
+        if isinstance(event, PROGRESS):
+            heard.put_nowait(json.dumps({"event": type(event).__name__, **vars(event)}) + "\n")
 
-    def on_end(run):
-        chat.run = None
-        disconnect.cancel()
-        if not run.cancelled() and run.exception():
-            logging.getLogger(__name__).error("a run failed", exc_info=run.exception())
-            lines.put_nowait({"status": "error", "answer": None, "pending": questions(chat)})
-        lines.put_nowait(None)
+    async def lines(line):
+        while line:
+            yield line
+            line = await heard.get()
 
-    async def body():
-        while line := await lines.get():
-            yield json.dumps(line) + "\n"
-
-    chat.run = run = asyncio.create_task(start(tools=[lookup_order, refund_order], on_event=on_event))
-    run.add_done_callback(on_end)
-    # The request has been read, so all that can still come is its end. A cancelled run is stored as a letter.
-    disconnect = asyncio.create_task(request.receive())
-    disconnect.add_done_callback(lambda _: run.cancel())
-    return StreamingResponse(body(), media_type="application/x-ndjson")
-
-
-def questions(chat):
-    calls = chat.state["pending"]["calls"] if chat.pending else []
-    return [{key: call[key] for key in ("id", "tool", "input", "reason")} for call in calls]
+    run = asyncio.create_task(start(tools=[lookup_order, refund_order], on_event=on_event))
+    runs.add(run)
+    run.add_done_callback(runs.discard)
+    run.add_done_callback(lambda _: heard.put_nowait(None))
+    first = await heard.get()
+    if first is None and isinstance(run.exception(), ChatBusy | AlreadyResumed | ValueError):
+        raise HTTPException(409, "The chat is busy, or has moved on.")
+    if first is None:
+        run.result()  # raises what else kept the run from beginning, such as a wrong API key
+    return StreamingResponse(lines(first), media_type="application/x-ndjson")
 
 
 def create_app(client=None, policy=None, tokens=None):
     client = client or anthropic.AsyncAnthropic()
     tokens = tokens or json.loads(os.environ["CHAT_TOKENS"])
-    engine = Engine.from_file(policy or HERE.with_suffix(".toml"), watch=True)
+    engine = Engine.from_settings(policy=policy or HERE.with_suffix(".toml"), watch=True)
+    runs = set()
 
     @asynccontextmanager
     async def lifespan(app):
         with engine:
             yield
+            await asyncio.gather(*runs, return_exceptions=True)
 
-    app = FastAPI(lifespan=lifespan)
-    app.state.tenants = tenants = defaultdict(Tenant)
-
-    async def tenant_name(given: Annotated[HTTPAuthorizationCredentials, Depends(HTTPBearer())]) -> str:
+    async def signed_in(chat_id: UUID, given: Annotated[HTTPAuthorizationCredentials, Depends(HTTPBearer())]):
         if given.credentials not in tokens:  # your own sign-in goes here
             raise HTTPException(401, "Unknown token.")
-        return tokens[given.credentials]
+        user = tokens[given.credentials]
+        tenant = user.rpartition("@")[2]
+        return user, tenant, engine.chat(f"{tenant}/{chat_id}")
 
-    def idle_chat(tenant, chat_id):
-        chat = tenant.chats[chat_id] = tenant.chats.pop(chat_id, None) or Chat()
-        if len(tenant.chats) > MAX_CHATS:
-            del tenant.chats[next(iter(tenant.chats))]
-        if chat.run:
-            raise HTTPException(409, "The chat is still answering.")
-        return chat
+    app = FastAPI(lifespan=lifespan)
+    app.get("/")(lambda: FileResponse(HERE.with_suffix(".html")))
+    Visit = Annotated[tuple, Depends(signed_in)]
 
-    @app.get("/")
-    async def page():
-        return FileResponse(HERE.with_suffix(".html"))
+    @app.get("/chats/{chat_id}")
+    def show(visit: Visit):
+        return view(visit[2])
 
     @app.post("/chats/{chat_id}/messages")
-    async def send(chat_id: UUID, message: Message, request: Request, name: Annotated[str, Depends(tenant_name)]):
-        tenant = tenants[name]
-        chat = idle_chat(tenant, chat_id)
-        if chat.pending:
-            raise HTTPException(409, {"pending": questions(chat)})  # so that a page that lost them can ask again
-        context = {"tenant": name, "approval_above_usd": tenant.approval_above_usd}
-        messages = [{"role": "user", "content": message.text}]
-        options = {"previous": chat.state, "context": context, "deps": tenant, **REQUEST}
-        return stream(request, chat, partial(engine.arun, client, messages=messages, **options))
+    async def send(visit: Visit, text: Text, key: Text):
+        _, tenant, chat = visit
+        return await stream(runs, partial(chat.asend, client, text, key=key, context={"tenant": tenant}, **REQUEST))
 
     @app.post("/chats/{chat_id}/approvals")
-    async def answer(chat_id: UUID, answers: Answers, request: Request, name: Annotated[str, Depends(tenant_name)]):
-        tenant = tenants[name]
-        chat = idle_chat(tenant, chat_id)
-        if not chat.pending or answers.approvals.keys() != set(chat.pending):
-            raise HTTPException(409, "These are not the calls that are waiting.")
-        options = {"approvals": answers.approvals, "deps": tenant}
-        return stream(request, chat, partial(engine.aresume, client, chat.state, **options))
+    async def answer(visit: Visit, answers: Annotated[dict[str, StrictBool], Body(min_length=1, max_length=100)]):
+        user, _, chat = visit
+        approvals = {call_id: Approve(by=user) if yes else Deny(by=user) for call_id, yes in answers.items()}
+        return await stream(runs, partial(chat.aresume, client, approvals=approvals, stream=True))
 
     return app

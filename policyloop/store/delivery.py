@@ -23,7 +23,10 @@ POLL = 1.0
 MAX_BACKOFF = 30.0
 AT_EXIT = 5.0
 _READY = "deliver_to = ? AND lease_until <= NOW AND deliver_at <= NOW + ?"
-_RESERVE = f"UPDATE policyloop_letters SET deliver_at = NOW + ? WHERE id = ? AND {_READY} RETURNING created_at, state"
+_RESERVE = (
+    f"UPDATE policyloop_letters SET deliver_at = NOW + ? WHERE id = ? AND {_READY}"
+    " RETURNING created_at, state = 'paused' AND is_answered = 0"
+)
 # To the back of the line, so that one bad letter blocks no other.
 _FAILED = "UPDATE policyloop_letters SET deliver_at = NOW, delivery_error = ? WHERE id = ?"
 # Unless it was a checkpoint whose run has gone on meanwhile: then the later state is still owed.
@@ -38,11 +41,11 @@ def deliver(database: Database, url: str, *, everything: bool = False) -> Iterat
         for (letter_id,) in due:
             if not (reserved := database.change(_RESERVE, RESERVED, letter_id, *ready)):
                 continue
-            [(created_at, state)] = reserved
+            [(created_at, is_waiting)] = reserved
             try:
                 letter = load(database.read, letter_id)
                 # Nobody need hear of a pause that has been dealt with meanwhile.
-                if letter and (letter["status"] != "paused" or state == "paused"):
+                if letter and (letter["status"] != "paused" or is_waiting):
                     send(letter)
             except StoreError as error:
                 database.change(_FAILED, escape(str(error)), letter_id)

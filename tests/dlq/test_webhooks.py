@@ -219,8 +219,9 @@ def test_a_pause_goes_nowhere_unasked(hook, local):
 def test_a_pause_that_was_dealt_with_is_not_announced_late(hook, local, dlq):
     hook.statuses = [503] * 10_000
     with engine_for(ASK + target(hook.url, pauses=True)) as engine:
-        dealt_with, waiting = (pause("", engine=engine).state["id"] for _ in range(2))
-    dlq("resolve", dealt_with)
+        resolved, approved, waiting = (pause("", engine=engine).state["id"] for _ in range(3))
+    dlq("resolve", resolved)
+    dlq("approve", approved)
     hook.statuses, hook.requests = [], []
     assert dlq.json("flush")["waiting"] == 0
     assert [notice["data"]["id"] for notice in hook.verified()] == [waiting]
