@@ -4,8 +4,8 @@ import inspect
 import math
 import warnings
 from collections import deque
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import Context, copy_context
 from typing import Protocol
 
@@ -52,6 +52,18 @@ class Reporter:
 
     def active(self) -> AbstractContextManager[object]:
         return self.tracer.active() if self.tracer else nullcontext()
+
+    @contextmanager
+    def holding_back(self) -> Iterator[None]:
+        """Tell of what is decided in the block only if the block succeeds."""
+        held: list[tuple[core_events.Event, Sequence[Change]]] = []
+        self._session.observer = lambda event, changes: held.append((event, changes))
+        try:
+            yield
+        finally:
+            self._session.observer = self._observe
+        for event, changes in held:
+            self._observe(event, changes)
 
     def emit(self, event: Event) -> None:
         if self.tracer:

@@ -170,7 +170,7 @@ def resumed(
 
     _expect_output(runner, output, state.run.output_schema)
 
-    async def begin() -> None:
+    async def take_up() -> None:
         await runner.require_price()
         findings = await runner.findings()
         if letter["status"] == "completed" and not findings:
@@ -192,7 +192,12 @@ def resumed(
         if loaded:
             await runtime.blocking(runner.journal.save)
         runner.begin()
-        await runner.run_turn()
+
+    async def begin() -> None:
+        with runner.reporter.holding_back():  # of two who resume at once, only one may be heard to have approved
+            await take_up()
+        if runner.has_begun:
+            await runner.run_turn()
 
     return Start(runner, begin)
 

@@ -71,6 +71,16 @@ def test_98_an_approval_after_a_programs_container_has_gone(lives, late, runs):
     assert shop.charges == [1200] * runs
 
 
+def test_an_approval_that_came_second_is_not_announced():
+    run, shop = Driver(), Shop()
+    paused = run([CHARGE], shop.tools, ASK)
+    run.resume(paused.state, ["Done."], shop.tools, ASK, approvals=answer(paused, Approve(by="ada")))
+    assert run.events[0].by == "ada"
+    with pytest.raises(AlreadyResumed):
+        run.resume(paused.state, [], shop.tools, ASK, approvals=answer(paused, Approve(by="bo")))
+    assert run.events == []
+
+
 def test_an_edited_input_runs_and_the_model_is_told(surface):
     shop = Shop()
     paused = surface([CHARGE], shop.tools, ASK)
