@@ -22,7 +22,7 @@ def on_turn_ended(ev: Evaluation, event: TurnEnded) -> None:
     calls = ev.state.turn_calls(event.call_id)
     is_held = ev.run.scope == "calls" and all(call.status == "skipped" for call in calls)
     if ev.still_counts("trip") and not is_held:  # or each call that is held would renew its stop
-        _try_rules(ev, calls, event.repeats or tally(ev.run.counts, calls).repeats())
+        _try_rules(ev, calls, event.repeats or _repeats(ev, calls))
     ev.add(Close(event.call_id))
 
     unsent = sum(map(_tokens, calls))
@@ -43,6 +43,12 @@ def forget(ev: Evaluation) -> None:
 def forget_if_due(ev: Evaluation, ended: Call) -> None:
     if ended.turn % _FORGET_EVERY == 0:
         forget(ev)
+
+
+def _repeats(ev: Evaluation, calls: list[Call]) -> Repeats:
+    if any(call.fingerprint in ev.run.stops and ev.state.stop_for(call, ev.at) for call in calls):
+        return Repeats()  # a rule has stopped this loop already
+    return tally(ev.run.counts, calls).repeats()
 
 
 def _try_rules(ev: Evaluation, calls: list[Call], repeats: Repeats) -> None:

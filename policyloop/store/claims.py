@@ -24,7 +24,10 @@ def take(chat_id: str, claim: Claim, at: float, seconds: float) -> Statement:
 
 
 def conclude(chat_id: str, claim: Claim, status: Literal["done", "unknown", "void"]) -> Statement:
-    return f"UPDATE policyloop_writes SET status = ? WHERE {_ONE}", (status, chat_id, claim.key, claim.number)
+    statement = f"UPDATE policyloop_writes SET status = ? WHERE {_ONE}"
+    if status == "unknown":  # a person may have settled it already
+        statement += " AND status = 'running'"
+    return statement, (status, chat_id, claim.key, claim.number)
 
 
 def give_up(chat_id: str, claim: Claim) -> Statement:

@@ -143,6 +143,7 @@ async def test_reads_that_loop_side_by_side_leave_one_letter():
     async with hosting(engine, [meet]) as host:
         await asyncio.gather(*(host.call("meet") for _ in range(8)))
     assert [letter["rule"] for letter in letters(engine)] == ["repeated-success"]
+    assert host.decisions.count("summarize repeated-success") == 1
 
 
 @pytest.mark.parametrize("base", ["default", "coding"])
