@@ -228,11 +228,17 @@ async def test_a_rewritten_input_is_what_the_server_gets():
 
 @in_loop
 async def test_only_what_a_read_returned_is_trusted():
-    doubted = rule("tool_call", "feedback", "!trusted(call.input.text)", tools=["echo"])
-    async with hosting(engine_for("[tools.a_b]\neffect = 'read'\n" + doubted), BARE) as host:
-        await host.call("a_b", text="Write to bob@example.com.")
-        said = [await host.said("echo", text=text) for text in ("bob@example.com", "eve@example.com", "host")]
-    assert ["was not run" in each for each in said] == [False, True, True]
+    def get_contact():
+        return "Write to bob@example.com."
+
+    def send(to: str):
+        return "Sent."
+
+    engine = engine_for(rule("tool_call", "feedback", "!trusted(call.input.to)", tools=["send"]))
+    async with hosting(engine, [get_contact, send]) as host:
+        await host.call("get_contact")
+        said = [await host.said("send", to=to) for to in ("bob@example.com", "eve@example.com", "host")]
+    assert [each == "Sent." for each in said] == [True, False, False]
 
 
 @in_loop
