@@ -1,17 +1,20 @@
 """What each adapter adds to its framework's CPU a turn. Run it with `python -m tests.benchmarks.adapters`.
 
-Each turn has one call of a sync tool that returns at once, so nothing hides the cost of the policy.
+Each turn has one call of a sync tool that returns at once, so nothing hides the cost of the policy. As a write, the
+call is saved to the journal before it runs, and again before the next request.
 """
 
 import argparse
 import asyncio
 import gc
+import itertools
 import random
 from functools import partial
 from statistics import median
 
 from tests.benchmarks import peers  # isort: skip - it turns the frameworks' telemetry off before they load
 from langchain.agents.middleware import AgentMiddleware
+from langgraph.checkpoint.memory import InMemorySaver
 from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.usage import UsageLimits
 
@@ -53,22 +56,44 @@ class EmptyCapability(AbstractCapability):
         return response
 
 
-def frameworks(turns, wait):
-    model, engine, limits = CannedModel(turns), Engine(), UsageLimits(request_limit=turns + 1)
+def idle_tools(count):
+    """Tools that are offered and never called."""
+
+    def idle(number):
+        def tool(record_id: int) -> str:
+            """Does nothing."""
+
+        tool.__name__ = f"idle_{number}"
+        return tool
+
+    return [idle(number) for number in range(count)]
+
+
+def frameworks(turns, wait, effect, tool_count):
+    model, limits = CannedModel(turns), UsageLimits(request_limit=turns + 1)
+    engine = Engine.from_toml(f'version = 1\n[tools.lookup]\neffect = "{effect}"')
+    tools, threads = [lookup, *idle_tools(tool_count - 1)], itertools.count()
 
     def pydantic_ai(*capabilities):
-        agent = peers.pydantic_agent(async_client_of(model), [lookup], capabilities=capabilities)
+        agent = peers.pydantic_agent(async_client_of(model), tools, capabilities=capabilities)
         return lambda: wait(agent.run(PROMPT, usage_limits=limits)).output
 
-    def langchain(is_async, *middleware):
-        graph, state = peers.langchain_agent(model, [lookup], middleware=middleware), {"messages": MESSAGES}
-        return lambda: (wait(graph.ainvoke(state)) if is_async else graph.invoke(state))["messages"][-1].text
+    def langchain(is_async, saver, *middleware):
+        graph = peers.langchain_agent(model, tools, middleware=middleware, checkpointer=saver)
+
+        def job():
+            state, config = {"messages": MESSAGES}, {"configurable": {"thread_id": str(next(threads))}}
+            result = wait(graph.ainvoke(state, config)) if is_async else graph.invoke(state, config)
+            return result["messages"][-1].text
+
+        return job
 
     layers = {"bare": [], "ours": [PolicyCapability(engine)], "empty": [EmptyCapability()]}
     yield "pydantic-ai", {label: pydantic_ai(*capabilities) for label, capabilities in layers.items()}
-    for name, is_async in (("LangChain, sync", False), ("LangChain, async", True)):
+    kinds = {"sync": (False, None), "async": (True, None), "sync, checkpointer": (False, InMemorySaver())}
+    for kind, options in kinds.items():
         layers = {"bare": [], "ours": [PolicyMiddleware(engine)], "empty": [EmptyHooks()]}
-        yield name, {label: langchain(is_async, *middleware) for label, middleware in layers.items()}
+        yield f"LangChain, {kind}", {label: langchain(*options, *middleware) for label, middleware in layers.items()}
 
 
 def finished(job):
@@ -90,16 +115,20 @@ def rounds_of(jobs, count):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--turns", type=int, nargs="+", default=[10, 50])
+    parser.add_argument("--effects", nargs="+", choices=["read", "write"], default=["read", "write"])
+    parser.add_argument("--tools", type=int, default=1, help="how many are offered")
     parser.add_argument("--sample", type=int, default=1500, help="turns to time for each agent and length")
     options, rows = parser.parse_args(), []
     with scratch_store(), asyncio.Runner() as loop:
-        for turns in options.turns:
-            for name, jobs in frameworks(turns, loop.get_loop().run_until_complete):
+        for effect, turns in itertools.product(options.effects, options.turns):
+            for name, jobs in frameworks(turns, loop.get_loop().run_until_complete, effect, options.tools):
                 rounds = rounds_of(jobs, max(1, options.sample // turns))
                 ms = [median(each[label] for each in rounds) / turns * 1000 for label in ("bare", "ours")]
                 added = [median(each[label] / each["bare"] for each in rounds) - 1 for label in ("ours", "empty")]
-                rows.append([name, turns, *(f"{each:.2f}" for each in ms), *(f"{each:+.1%}" for each in added)])
-    table("CPU a turn", ["Framework", "Turns", "ms, alone", "ms, with a policy", "Added", "By empty hooks"], rows)
+                rows.append([name, effect, turns, *(f"{each:.2f}" for each in ms), *(f"{each:+.1%}" for each in added)])
+    table(
+        "CPU a turn", ["Framework", "Tool", "Turns", "ms, alone", "ms, with a policy", "Added", "By empty hooks"], rows
+    )
 
 
 if __name__ == "__main__":

@@ -32,12 +32,18 @@ class Thread(NamedTuple):
     has_copies: bool  # other states of it exist, so the claims must outlast the run
 
 
+class _Known(NamedTuple):
+    source: object
+    code: object
+    tool: Tool
+
+
 class Attachment:
     def __init__(self, engine: Engine, framework: str, context: ContextMaker | None, on_event: Listener | None) -> None:
         if not isinstance(engine, Engine):
             raise TypeError(f"pass an Engine, such as Engine.from_file(path), not {type(engine).__name__}")
         self.engine, self._framework, self._context, self._on_event = engine, framework, context, on_event
-        self._tools: dict[str, tuple[object, Tool]] = {}
+        self._tools: dict[str, _Known] = {}
         self._attach(engine.policy)
 
     def tool(self, name: str, source: T, describe: Callable[[T], tuple[str | None, Json]], code: object) -> Tool:
@@ -45,13 +51,18 @@ class Attachment:
 
         `code` is its function, or the object that holds it, which may have declared an effect.
         """
-        known, effect = self._tools.get(name), declared(code).get("effect")
-        if known is None or known[1].effect != effect or (known[0] is not source and known[0] != source):
+        known = self._tools.get(name)
+        if known and known.source is source and known.code is code:
+            return known.tool
+        effect = known.tool.effect if known and known.code is code else declared(code).get("effect")
+        if known and known.tool.effect == effect and known.source == source:
+            tool = known.tool
+        else:
             description, schema = describe(source)
             tool = Tool(_unbound, "tool", description or "", schema, effect=effect)
             tool.name = tool.definition["name"] = name  # other providers take names that Anthropic's API does not
-            known = self._tools[name] = source, tool
-        return known[1]
+        self._tools[name] = _Known(source, code, tool)
+        return tool
 
     def open(self, runtime: Runtime, host: Host, given: Any, history: History, thread: Thread | None) -> FrameworkRun:
         """`given` is the framework's own object for a run, from which the policy's context is read."""
