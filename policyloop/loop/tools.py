@@ -210,10 +210,11 @@ class Toolbox:
             self.definitions.append(as_strict(tool.definition) if tool.schema and is_strict else tool.definition)
         check_strict_limits(self.definitions)
 
-    def add(self, tool: Tool, policy: Policy) -> None:
-        """A tool that a framework brings in mid-run. It takes the place of any with its name."""
-        self.runnable[tool.name] = tool
-        self.signatures[tool.name] = tool.signature
+    def add(self, tools: Iterable[Tool], policy: Policy) -> None:
+        """Tools that a framework brings in mid-run. Each takes the place of any with its name."""
+        for tool in tools:
+            self.runnable[tool.name] = tool
+            self.signatures[tool.name] = tool.signature
         self.definitions[:] = [each.definition for name, each in self.runnable.items() if policy.tool(name).allow]
 
     def _offer_server_tool(self, definition: Json, policy: Policy) -> None:

@@ -74,10 +74,11 @@ class FrameworkRun:
     # Set-up, which a framework may change at any step.
 
     def offer(self, tools: Iterable[Tool]) -> None:
-        for tool in tools:
-            if self.runner.toolbox.runnable.get(tool.name) is not tool:
-                self.runner.toolbox.add(tool, self.session.policy)
-                self._is_configured = False
+        toolbox = self.runner.toolbox
+        new = [tool for tool in tools if toolbox.runnable.get(tool.name) is not tool]
+        if new:
+            toolbox.add(new, self.session.policy)
+            self._is_configured = False
 
     def expect(self, name: str) -> None:
         """Let a tool that has no known schema be called with any input."""

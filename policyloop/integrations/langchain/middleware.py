@@ -10,7 +10,6 @@ from typing import Any
 from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse, ToolCallRequest, hook_config
 from langchain.agents.middleware.types import ExtendedModelResponse
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
-from langchain_core.tools import BaseTool
 from langgraph.config import get_config
 from langgraph.errors import GraphInterrupt
 from langgraph.types import Command, TracePolicy, interrupt, omit_payload
@@ -82,7 +81,7 @@ class PolicyMiddleware(AgentMiddleware[PolicyState, Any, Any]):
         slot: Slot = state["policy_slot"]
         run = slot.run or self._open_for_request(runtime, request, slot)
         try:
-            request = await self._prepared(run, request)
+            request = await self._prepared(run, request, slot)
             news = translate.news_in(state["messages"])
             outcome = await run.before_request(translate.items_of(_unheard(run, news)))
             edits = run.take_edits()
@@ -104,14 +103,18 @@ class PolicyMiddleware(AgentMiddleware[PolicyState, Any, Any]):
         updated = [new for old, new in zip(news, _edited(news, edits), strict=True) if new is not old]
         return ExtendedModelResponse(response, Command(update={"messages": updated}))
 
-    async def _prepared(self, run: FrameworkRun, request: ModelRequest[Any]) -> ModelRequest[Any]:
+    async def _prepared(self, run: FrameworkRun, request: ModelRequest[Any], slot: Slot) -> ModelRequest[Any]:
         """The request, less the tools that the policy does not allow."""
-        self._offer(run, request.tools)
+        is_same = slot.offered is not None and list(map(id, slot.offered)) == list(map(id, request.tools))
+        if not is_same:
+            self._offer(run, request.tools)
         await run.begin()
         system = str(request.system_message.text) if request.system_message else None
         run.configure(getattr(request.model, "max_tokens", None) or 4096, system)
-        allowed = [tool for tool in request.tools if is_allowed(run.session.policy, tool)]
-        return request if len(allowed) == len(request.tools) else request.override(tools=allowed)
+        if not is_same:
+            slot.allowed = [tool for tool in request.tools if is_allowed(run.session.policy, tool)]
+            slot.offered = list(request.tools)
+        return request if len(slot.allowed) == len(request.tools) else request.override(tools=list(slot.allowed))
 
     async def _take(self, run: FrameworkRun, response: ModelResponse[Any]) -> ModelResponse[Any]:
         message = next(each for each in response.result if isinstance(each, AIMessage))
@@ -228,7 +231,7 @@ class PolicyMiddleware(AgentMiddleware[PolicyState, Any, Any]):
         return run
 
     def _offer(self, run: FrameworkRun, tools: Sequence[Any]) -> None:
-        run.offer([tool_of(self._attachment, tool) for tool in tools if isinstance(tool, BaseTool)])
+        run.offer([tool_of(self._attachment, tool) for tool in tools if not isinstance(tool, dict)])
 
 
 def _to_send(

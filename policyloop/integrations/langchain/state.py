@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Annotated, Any, NamedTuple, NotRequired, Self
 
@@ -24,6 +24,8 @@ class Slot(dict[str, Any]):
 
     run: FrameworkRun | None = None
     letter: Letter | None = None  # stored when a request failed
+    offered: Sequence[Any] | None = None  # the tools of the run's last request
+    allowed: Sequence[Any] = ()
     has_checkpointer = False
     has_gaps = False  # an earlier invocation left calls without results
     is_leaving = False  # a call has handed over to another graph
@@ -32,6 +34,7 @@ class Slot(dict[str, Any]):
     def hold(self, run: FrameworkRun) -> None:
         """No hook hears of a recursion limit or of a stream that is closed. But the graph then lets go of its slot."""
         self.run = run
+        self.offered = None
         weakref.finalize(self, _end_unseen, run, self.has_checkpointer)
 
 

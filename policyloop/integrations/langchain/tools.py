@@ -1,6 +1,5 @@
 """LangChain's tools: what the policy is told of them, and one call of a tool."""
 
-from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -46,9 +45,9 @@ def _violations(tool: BaseTool, input: Json) -> list[Violation]:
     return violations_in(lambda: schema.model_validate(input))
 
 
-def is_allowed(policy: Policy, tool: BaseTool | Mapping[str, Any]) -> bool:
+def is_allowed(policy: Policy, tool: BaseTool | Json) -> bool:
     """A bare definition is that of a server tool, unless some middleware runs it."""
-    if isinstance(tool, BaseTool):
+    if not isinstance(tool, dict):
         return policy.tool(tool.name).allow
     named = tool.get("function", tool)
     name = str(named.get("name") or tool.get("mcp_server_name") or tool.get("type") or next(iter(tool), ""))
