@@ -277,7 +277,7 @@ def on_twin_found(ev: Evaluation, event: TwinFound) -> None:
         return
     twin = call.past("", event.made_at)
     twin.ok = event.status == "done"
-    twin.outcome_unknown = twin.is_outage = event.status == "unknown"
+    twin.outcome_unknown = twin.is_outage = event.status in ("unknown", "running")
     twin.is_twin = True
     twin.idempotency_key = ""
     twin.claim = Claim(call.claim.key, event.count - 1)

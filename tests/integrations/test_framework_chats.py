@@ -91,7 +91,10 @@ def test_a_result_keeps_its_time(chat_of):
 
 
 def test_only_the_users_words_and_unlabelled_reads_are_trusted_later(chat_of):
-    shop, sent = Shop(), []
+    sent = []
+
+    def lookup(key: str) -> str:
+        return {"1": "bob", "2": "eve"}[key]
 
     def mail(to: str) -> None:
         sent.append(to)
@@ -99,11 +102,12 @@ def test_only_the_users_words_and_unlabelled_reads_are_trusted_later(chat_of):
     policy = (
         '[hints]\nagain = "Not {{ answer.text }}"\n'
         + rule("finish", "feedback", 'answer.text == "mallory"', id="again", hint="again")
-        + rule("tool_result", "label", 'call.input.key == "eve"', id="taint", tools=["lookup"], labels=["untrusted"])
+        + rule("tool_result", "label", 'call.input.key == "2"', id="taint", tools=["lookup"], labels=["untrusted"])
         + rule("tool_call", "feedback", "!trusted(call.input.to)", tools=["mail"])
     )
     mails = [call("mail", {"to": name}) for name in ("ann", "bob", "eve", "mallory")]
-    chat = chat_of(policy, [[lookup("bob"), lookup("eve")], "mallory", "Read.", mails, "Done."], [*shop.tools, mail])
+    reads = [call("lookup", {"key": key}) for key in "12"]
+    chat = chat_of(policy, [reads, "mallory", "Read.", mails, "Done."], [lookup, mail])
     chat.send("I am ann"), chat.send()
     assert sent == ["ann", "bob"]
 

@@ -544,6 +544,7 @@ def test_a_pause_after_the_tools_leaves_nothing(invoke):
     assert invoke(agent, None)["outcome"].status == "completed"
 
 
+@pytest.mark.filterwarnings("ignore:.*has no such tool")
 def test_a_question_in_a_sub_agent_is_answered_through_its_parent():
     shop, engine = Shop(), engine_for(BIG)
     helper = langchain_agent(engine, ScriptedModel([charge(1), charge(500, "toolu_a"), "Paid."]), shop.tools)

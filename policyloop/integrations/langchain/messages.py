@@ -123,7 +123,9 @@ def closed(messages: Sequence[Any], text_for: Callable[[str], str]) -> list[Any]
         else:
             for id, name in asked.items():
                 whole.append(ToolMessage(text_for(name), tool_call_id=id, name=name, status="error"))
-            asked = {call["id"]: call["name"] for call in message.tool_calls} if isinstance(message, AIMessage) else {}
+            asked = (
+                {str(call["id"]): call["name"] for call in message.tool_calls} if isinstance(message, AIMessage) else {}
+            )
         whole.append(message)
     return whole
 
