@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from policyloop.checks.content import capped, of_type, text_of
 from policyloop.checks.fingerprint import digest
-from policyloop.core import budget, people, reading, turns, writes
+from policyloop.core import budget, people, quotas, reading, turns, writes
 from policyloop.core.apply import apply, apply_change
 from policyloop.core.call import Call
 from policyloop.core.changes import Admit, Ask, Note, Refuse, Remember, Settle, Succeed, Withdraw
@@ -161,6 +161,8 @@ def _is_approved(call: Call, verdict: Verdict) -> bool:
     answer = call.answer
     if answer is None or not answer.approved:
         return False
+    if call.may_pass_quotas:  # a quota asks only about a call that has every other approval
+        return True
     return answer.rule == verdict.rule if call.is_edited else answer.digest == call.digest
 
 
@@ -241,6 +243,12 @@ def _admit(ev: Evaluation, call: Call, policy: ToolPolicy, verdict: Verdict | No
     elif ev.setup.signature(call.tool).wants_key:
         key = writes.idempotency_key_for(ev, call, policy)
 
+    try:
+        shares = quotas.shares_of(ev, call, policy) if policy.quotas else []
+    except quotas.Uncountable as error:
+        _refuse(ev, call, Verdict("feedback", error.rule, str(error)))
+        return
+
     breaker_key = ""
     if policy.breaker:
         program = policy.breaker.key
@@ -254,7 +262,7 @@ def _admit(ev: Evaluation, call: Call, policy: ToolPolicy, verdict: Verdict | No
     note = people.note_of(call)
     if note:
         ev.add(Note(call.id, note))
-    ev.add(Admit(call.id, key, breaker_key, writes.claim_for(ev, call, policy)))
+    ev.add(Admit(call.id, key, breaker_key, writes.claim_for(ev, call, policy), shares))
 
 
 def on_breaker_open(ev: Evaluation, event: BreakerOpen) -> None:

@@ -168,6 +168,10 @@ def _call_due(state: State, event: events.CallDue) -> None:
     call.prior_failures = state.run.counts.prior_failures.get(call.fingerprint, 0)
 
 
+def _raised(state: State, event: events.Raised) -> None:
+    state.calls[event.call_id].may_have_landed |= event.may_have_landed
+
+
 def _turn_ended(state: State, event: events.TurnEnded) -> None:
     for call in [state.calls[event.call_id]] if event.call_id else state.calls.values():
         state.run.decisions += call.decisions
@@ -213,6 +217,7 @@ _FACTS: dict[type, Callable[[State, Any], None]] = {
     events.TurnOpened: _turn_opened,
     events.CallAdded: _call_added,
     events.CallDue: _call_due,
+    events.Raised: _raised,
     events.TurnEnded: _turn_ended,
     events.HostRedacted: _host_redacted,
     events.HostSaid: _host_said,
@@ -258,6 +263,10 @@ def _govern(state: State, change: changes.Govern) -> None:
 def _price(state: State, change: changes.Price) -> None:
     state.run.dollars += change.dollars
     state.run.priced = len(state.run.ledger)
+
+
+def _reserve(state: State, change: changes.Reserve) -> None:
+    state.run.spending = change.spending
 
 
 def _take(state: State, change: changes.Take) -> None:
@@ -354,7 +363,7 @@ def _read(state: State, change: changes.Read) -> None:
 
 def _ask(state: State, change: changes.Ask) -> None:
     call = state.calls[change.call_id]
-    facts = (change.rule, change.reason, call.digest, change.expires_at)
+    facts = (change.rule, change.reason, change.digest or call.digest, change.expires_at)
     call.question = PendingCall(call.id, call.tool, call.input, *facts)
 
 
@@ -375,6 +384,7 @@ def _admit(state: State, change: changes.Admit) -> None:
     call.idempotency_key = change.idempotency_key
     call.breaker_key = change.breaker_key
     call.claim = change.claim
+    call.shares = change.shares
     _count(state.run, call.tool, 1)
     state.run.has_acted = True
 
@@ -387,6 +397,14 @@ def _withdraw(state: State, change: changes.Withdraw) -> None:
     call.is_charged = False
     call.attempt = 0
     call.error = call.retry_in = call.claim = None
+    call.shares = []
+
+
+def _postpone(state: State, change: changes.Postpone) -> None:
+    call = state.calls[change.call_id]
+    call.status = "admitted"
+    call.attempt = 0
+    call.retry_in = change.seconds
 
 
 def _count(run: Run, tool: str, step: int) -> None:
@@ -565,6 +583,8 @@ _CHANGES: dict[type, Callable[[State, Any], None]] = {
     changes.Resolve: _resolve,
     changes.FallBack: _fall_back,
     changes.Admit: _admit,
+    changes.Postpone: _postpone,
+    changes.Reserve: _reserve,
     changes.Withdraw: _withdraw,
     changes.Refuse: _refuse,
     changes.Begin: _begin,

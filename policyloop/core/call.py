@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from policyloop.checks.content import Content, Json, error_result, with_note
 from policyloop.checks.fingerprint import digest
+from policyloop.core.accounts import OVER_QUOTA, Share
 from policyloop.core.decision import Decision, PendingCall
 from policyloop.core.memory import Claim, Identity, Past
 from policyloop.policy.variables import Effect, ErrorFacts
@@ -58,8 +59,10 @@ class Call(Struct, kw_only=True, omit_defaults=True):
     idempotency_key: str = ""
     breaker_key: str = ""
     claim: Claim | None = None
+    shares: list[Share] = []  # of quotas, to be taken before its first attempt
 
     attempt: int = 0
+    may_have_landed: bool = False  # one of its attempts that failed
     retry_in: float | None = None  # seconds until the next attempt, if there is to be one
     content: Content = ""
     is_redacted: bool = False
@@ -77,6 +80,19 @@ class Call(Struct, kw_only=True, omit_defaults=True):
         if self.status == "running":
             return self.effect == "write"
         return self.error is not None and self.error.outcome_unknown
+
+    @property
+    def is_read(self) -> bool:
+        return self.effect == "read" or self.is_likely_read
+
+    @property
+    def may_pass_quotas(self) -> bool:
+        return self.answer is not None and self.answer.approved and self.answer.digest == self.digest + OVER_QUOTA
+
+    def gives_back(self, shares: list[Share]) -> bool:
+        """Whether shares that it took are free again: it did not run after all, or is a write that surely failed."""
+        has_failed = self.is_settled and self.status == "failed" and not self.is_read
+        return (has_failed or self.shares != shares) and not self.may_have_landed
 
     @property
     def is_failure(self) -> bool:

@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from policyloop.checks.content import Content, Json
+from policyloop.core.accounts import Share, Spending
 from policyloop.core.call import Answer, Call
 from policyloop.core.decision import Decision
 from policyloop.core.limit import Limit
@@ -116,6 +117,7 @@ class Ask(_Change, frozen=True):
     rule: str
     reason: str
     expires_at: float | None = None
+    digest: str = ""  # if it is not the call's own
 
 
 class Hear(_Change, frozen=True):
@@ -147,6 +149,20 @@ class Admit(_Change, frozen=True):
     idempotency_key: str = ""
     breaker_key: str = ""
     claim: Claim | None = None
+    shares: list[Share] = []
+
+
+class Postpone(_Change, frozen=True):
+    """The call stays admitted, and its first attempt is to begin again after a wait."""
+
+    call_id: str
+    seconds: float
+
+
+class Reserve(_Change, frozen=True):
+    """What the run has reserved of its quotas on requests, and what it has settled."""
+
+    spending: Spending
 
 
 class Withdraw(_Change, frozen=True):
@@ -276,6 +292,8 @@ Change = (
     | Resolve
     | FallBack
     | Admit
+    | Postpone
+    | Reserve
     | Withdraw
     | Refuse
     | Begin

@@ -24,15 +24,15 @@ A run goes like this. `loop/session.py` turns each step into its events, and eve
 Reads run side by side. An attempt changes nothing but its own call, and calls end in the order in which they were
 asked for, so no decision depends on which read is faster.
 
-What the core cannot know by itself comes as an event too. It admits a write, and the store may answer `TwinFound`. A
-sub-agent hears what its parent has left in `Inherited`, and the parent hears of its calls in `Learnt`. That is why a
-journal is all that a replay needs.
+What the core cannot know by itself comes as an event too. It admits a write, and the store may answer `TwinFound` or
+`QuotaSpent`. A sub-agent hears what its parent has left in `Inherited`, and the parent hears of its calls in `Learnt`.
+That is why a journal is all that a replay needs.
 """
 
 from collections.abc import Callable
 from typing import Any
 
-from policyloop.core import admission, attempts, budget, events, people, reading, recall, replies, runs, turns
+from policyloop.core import admission, attempts, budget, events, people, reading, recall, replies, runs, spending, turns
 from policyloop.core.changes import Change
 from policyloop.core.rules import Evaluation
 from policyloop.core.setup import Setup
@@ -49,11 +49,15 @@ _DECIDERS: dict[type, Callable[[Evaluation, Any], None]] = {
     events.RequestFailed: replies.on_request_failed,
     events.TurnOpened: admission.on_turn_opened,
     events.CallAdded: reading.on_call_added,
-    events.Answered: people.on_answered,
+    events.Answered: spending.on_answered,
     events.Settled: people.on_settled,
     events.CallDue: admission.on_call_due,
     events.BreakerOpen: admission.on_breaker_open,
     events.TwinFound: admission.on_twin_found,
+    events.QuotasInherited: spending.on_inherited,
+    events.RequestDue: spending.on_request_due,
+    events.QuotaSpent: spending.on_spent,
+    events.QuotaUnchecked: spending.on_unchecked,
     events.AttemptDue: attempts.on_attempt_due,
     events.Returned: attempts.on_returned,
     events.Raised: attempts.on_raised,
@@ -73,4 +77,6 @@ def decide(setup: Setup, state: State, event: events.Event) -> list[Change]:
         return []
     evaluation = Evaluation(setup, state, event.at)
     decider(evaluation, event)
+    if state.run.spending:
+        spending.after(evaluation, event)
     return evaluation.changes

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from policyloop.checks.content import Content, Json
+from policyloop.core.accounts import Account, Shortfall
 from policyloop.core.limit import Limit
 from policyloop.core.memory import Past
 from policyloop.core.usage import Charge
@@ -142,6 +143,7 @@ class RequestFailed(_Event, frozen=True):
     is_mendable: bool = False
     mend: Json | None = None
     is_summary: bool = False
+    may_be_charged: bool = False  # it was sent, and no answer came
 
 
 class TurnOpened(_Event, frozen=True):
@@ -205,6 +207,30 @@ class TwinFound(_Event, frozen=True):
     status: Literal["running", "done", "unknown", "void"]  # "void": a person has found that it had no effect
     count: int
     made_at: float
+
+
+class QuotasInherited(_Event, frozen=True):
+    """The accounts that a sub-agent's requests count against, for the runs above it."""
+
+    accounts: list[Account]
+
+
+class RequestDue(_Event, frozen=True):
+    """A request is about to be made, under a quota on requests."""
+
+
+class QuotaSpent(_Event, frozen=True):
+    """The store refused the shares of a call or, with no `call_id`, of a request."""
+
+    shortfalls: list[Shortfall]
+    call_id: str = ""
+
+
+class QuotaUnchecked(_Event, frozen=True):
+    """The store failed, so it may or may not have room for the shares."""
+
+    reason: str
+    call_id: str = ""
 
 
 class Returned(_Event, frozen=True):
@@ -312,6 +338,10 @@ Event = (
     | BreakerOpen
     | AttemptDue
     | TwinFound
+    | QuotasInherited
+    | RequestDue
+    | QuotaSpent
+    | QuotaUnchecked
     | Returned
     | Raised
     | CallEnded

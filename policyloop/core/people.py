@@ -43,6 +43,11 @@ def on_answered(ev: Evaluation, event: Answered) -> None:
     ev.add(Hear(call.id, Answer(event.approved, event.digest, question.rule if question else "", by, reason), edit))
     if edit is not None:
         reading.read(ev, call.id, call.tool, edit)
+    put_on_record(ev, event, call)
+
+
+def put_on_record(ev: Evaluation, event: Answered, call: Call | None) -> None:
+    by, reason, edit = event.by, capped(event.reason, _MAX_QUOTED_CHARS), event.input if event.approved else None
     if by or reason or edit is not None:  # a bare yes or no tells nothing that the decisions after it do not
         verb = "approved" if event.approved else "declined"
         words = f"{by or 'A person'} {verb} it{' with another input' if edit is not None else ''}. {reason}".strip()

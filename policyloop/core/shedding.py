@@ -257,6 +257,10 @@ def opening(stored: list[Json], left: list[Json]) -> list[Json]:
     return [{"role": "user", "content": [text_block("\n".join(note) + "]"), *words]}, *system]
 
 
+def estimated_tokens(request: Json) -> int:
+    return _total(request, _cost) // _BYTES_PER_TOKEN
+
+
 def _total(request: Json, measure: Measure) -> int:
     preamble = {"system": request.get("system"), "tools": request.get("tools")}
     return _bytes(preamble) + sum(map(measure, request["messages"]))

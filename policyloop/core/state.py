@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from policyloop.checks.attachments import Tally
 from policyloop.checks.content import Json, blocks_of, text_of
+from policyloop.core.accounts import Spending
 from policyloop.core.call import Call
 from policyloop.core.decision import Decision, FailedCall, PendingCall, Stop
 from policyloop.core.events import Event, Scope
@@ -63,6 +64,7 @@ class Run(Struct, kw_only=True, omit_defaults=True):
     is_abandoned: bool = False  # a run above it was cancelled
     last_charge: Charge | None = None
     context_tokens: int = 0
+    spending: Spending | None = None  # under quotas on requests
     growth: int = 0  # of the conversation in the last turn, in tokens
 
     fallbacks: list[str] = []  # the models that it has fallen back to; the last is in use
@@ -124,6 +126,8 @@ class State(Struct, kw_only=True, omit_defaults=True):
 
     @property
     def questions(self) -> list[PendingCall]:
+        if self.run.spending and self.run.spending.question:
+            return [self.run.spending.question]
         return [call.question for call in self.calls.values() if call.question]
 
     @property

@@ -17,6 +17,7 @@ from policyloop.loop.events import AttemptStarted
 from policyloop.loop.family import PARENT, Parent
 from policyloop.loop.functions import CallContext
 from policyloop.loop.journal import Journal
+from policyloop.loop.limiter import Limiter
 from policyloop.loop.plain import copied, result_content
 from policyloop.loop.reporter import Reporter
 from policyloop.loop.runtime import Runtime
@@ -50,6 +51,7 @@ class Executor:
     runtime: Runtime
     reporter: Reporter
     journal: Journal
+    limiter: Limiter
     slots: dict[tuple[int, str], Slots]
     deps: Any
 
@@ -60,7 +62,8 @@ class Executor:
         elif admitted:
             await self.runtime.together([self.run_call(call, tools[call.tool]) for call in admitted])
         for call in batch:
-            self.session.end_call(call)
+            if not call.question:  # from a quota
+                self.session.end_call(call)
         await self.reporter.flush()
 
     async def run_call(self, call: Call, tool: Runnable) -> None:
@@ -92,7 +95,7 @@ class Executor:
         if not session.begin_attempt(call):
             return
         try:
-            if call.attempt == 1 and self.journal.is_due_before(call):
+            if call.attempt == 1:
                 await self._save_first(call)
             if call.status != "running" or session.is_abandoned:
                 return
@@ -107,15 +110,21 @@ class Executor:
         session.after_attempt(call, await self._invoke(call, tool, timeout, here=tool.is_async or policy.inline))
 
     async def _save_first(self, call: Call) -> None:
-        try:
-            await self.runtime.blocking(partial(self.journal.save, call))
-        except Exception as problem:
-            self.journal.report(problem, call)
+        """The call is no longer running if the store has held it back."""
+        is_journalled = self.journal.is_due_before(call)
+        if self.limiter.is_due_before(call):
+            await self.limiter.reserve(self.runtime, call.shares, call, with_journal=is_journalled)
+        elif is_journalled:
+            try:
+                await self.runtime.blocking(partial(self.journal.save, call))
+            except Exception as problem:
+                self.journal.report(problem, call)
 
     async def _invoke(self, call: Call, tool: Runnable, timeout: float, *, here: bool) -> Content | Fault:
         clock = self.runtime.clock
         deadline = clock.now() + timeout
-        parent, context = Parent(self.session, call.id, lambda: deadline - clock.now()), copy_context()
+        parent = Parent(self.session, call.id, lambda: deadline - clock.now(), self.limiter.stores)
+        context = copy_context()
         context.run(PARENT.set, parent)
         if self.reporter.tracer:
             self.reporter.tracer.attempt(call, context)

@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from policyloop.core import budget, events
+from policyloop.core import budget, events, spending
 from policyloop.core.memory import Past
+from policyloop.core.rules import Evaluation
 from policyloop.core.trust import said_by_people
 
 if TYPE_CHECKING:
     from policyloop.loop.session import Session
+    from policyloop.store import Store
 
 
 @dataclass(slots=True)
@@ -24,6 +26,7 @@ class Parent:
     session: Session
     call_id: str
     time_left: Callable[[], float]
+    stores: Sequence[Store] = ()  # its run's, and those of the runs above
     is_over: bool = False  # then a task that the tool left behind is on its own
 
 
@@ -63,6 +66,9 @@ class ParentLink:
             self._known = in_parent & {(past.run_id, past.id) for past in memory.history}
             self._tell_parent(memory.unknown_writes, memory.labels)
             self._parent.has_sub_agents = True
+            accounts = spending.for_sub_agent(Evaluation(self._parent.setup, self._parent.state, child.now()))
+            if accounts:
+                child.append(events.QuotasInherited(child.now(), accounts))
             if not is_resumed:
                 self._pulled = self._parent.state.run.first_call
                 self._tell_child(self._parent.state.memory.history[: self._pulled], are_earlier=True)

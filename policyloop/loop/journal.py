@@ -5,7 +5,7 @@ core of it afterwards.
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from policyloop.core import events
@@ -112,8 +112,8 @@ class Journal:
     def has_claims_to_end(self) -> bool:
         return not self._has_failed and any(call.is_settled or call.claim is None for call, _ in self._claims)
 
-    def save(self, before: Call | None = None) -> None:
-        """Save all that is new, and claim the write that is about to run."""
+    def save(self, before: Call | None = None, last: Sequence[Statement] = ()) -> None:
+        """Save all that is new, and claim the write that is about to run. Raises Conflict if `last` is refused."""
         session, lease = self._session, self._leased()
         state = session.state
         with lease.lock:
@@ -128,9 +128,11 @@ class Journal:
                 more.append(claims.take(state.chat_id, claim, state.at, seconds))
             is_durable = before is not None and session.policy.recovery.checkpoints is True
             try:
-                lease.save(page, header, more, durable=is_durable)
+                lease.save(page, header, [*more, *last], durable=is_durable)
             except Conflict:
                 twin = claims.twin_of(lease.database, state.chat_id, claim) if claim else None
+                if twin is None and last:
+                    raise
                 if twin is None:  # it has been given up since
                     twin = claims.Twin("running", 0, 0.0)
                 raise TwinWrite(twin) from None

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import InitVar, dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from policyloop.checks.content import capped
 from policyloop.core.decision import ENDINGS, Decision, FailedCall, PendingCall, Status
@@ -40,6 +40,21 @@ class Usage:
             return None
 
 
+_NO_USAGE = Usage(0, 0, 0, 0, 0, 0, float)
+
+
+class SpentBefore(NamedTuple):
+    """How much of a run's ledger and of its calls a caller has been told of already."""
+
+    charges: int = 0
+    tool_calls: int = 0
+    dollars: float | None = 0.0  # of those charges, if they had been priced
+
+    @classmethod
+    def of(cls, run: Run) -> "SpentBefore":
+        return cls(len(run.ledger), run.tool_calls, run.dollars if run.priced == len(run.ledger) else None)
+
+
 @dataclass(frozen=True)
 class Outcome:
     status: Status
@@ -48,7 +63,7 @@ class Outcome:
     reason: str
     run_id: str
     turns: int
-    usage: Usage
+    usage: Usage  # of the whole run, through its pauses and resumes
     messages: list[dict[str, Any]] = field(repr=False)
     decisions: list[Decision] = field(repr=False)
     failed_calls: list[FailedCall] = field(repr=False)
@@ -58,6 +73,7 @@ class Outcome:
     dead_letter_error: str | None = None
     output: Any = None  # the answer as the type given in `output=`. None unless the run completed
     shadow_decisions: list[Decision] = field(default_factory=list, repr=False)
+    new_usage: Usage = field(default=_NO_USAGE, repr=False)  # the part of `usage` that this call spent: bill this
 
     @property
     def dead_letter(self) -> Letter | None:
@@ -82,15 +98,21 @@ class RunFailed(Exception):
 
 
 def outcome_of(
-    state: State, letter: Letter, price: Price, problem: str | None = None, output: Output | None = None
+    state: State,
+    letter: Letter,
+    price: Price,
+    problem: str | None = None,
+    output: Output | None = None,
+    before: SpentBefore | None = None,
 ) -> Outcome:
-    """`problem` says why the letter could not be stored, if it could not."""
+    """`problem` says why the letter could not be stored, if it could not. With no `before`, nothing is new."""
     run, ending = state.run, state.run.ending
     assert ending is not None
     status = ENDINGS[ending.action]
     text = None if status in ("tripped", "paused") else run.text
     if status == "summarized" and text is None:
         text = _summary(state, ending)
+    usage = _usage(run, price, SpentBefore())
     return Outcome(
         status=status,
         text=text,
@@ -98,7 +120,8 @@ def outcome_of(
         reason=ending.reason,
         run_id=run.id,
         turns=run.turn,
-        usage=_usage(run, price),
+        usage=usage,
+        new_usage=usage if before == SpentBefore() else _usage(run, price, before or SpentBefore.of(run)),
         messages=list(letter["messages"]),
         decisions=state.decisions,
         failed_calls=list(run.failed_calls),
@@ -111,16 +134,19 @@ def outcome_of(
     )
 
 
-def _usage(run: Run, price: Price) -> Usage:
-    ledger = run.ledger
+def _usage(run: Run, price: Price, before: SpentBefore) -> Usage:
+    ledger = run.ledger[before.charges :]
+    dollars, unpriced = (
+        (0.0, ledger) if before.dollars is None else (run.dollars - before.dollars, run.ledger[run.priced :])
+    )
     return Usage(
         input_tokens=sum([charge.input for charge in ledger]),
         output_tokens=sum([charge.output for charge in ledger]),
         cache_read_input_tokens=sum([charge.cache_read for charge in ledger]),
         cache_creation_input_tokens=sum([charge.cache_write for charge in ledger]),
-        total_tokens=run.total_tokens,
-        tool_calls=run.tool_calls,
-        pricer=partial(_cost, run.dollars, price, ledger[run.priced :]),  # not a closure, so that it can be pickled
+        total_tokens=run.total_tokens - sum([charge.tokens for charge in run.ledger[: before.charges]]),
+        tool_calls=run.tool_calls - before.tool_calls,
+        pricer=partial(_cost, dollars, price, unpriced),  # not a closure, so that it can be pickled
     )
 
 

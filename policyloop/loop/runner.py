@@ -29,7 +29,8 @@ from policyloop.loop.events import Finished, Listener
 from policyloop.loop.family import current_parent
 from policyloop.loop.journal import Journal
 from policyloop.loop.keywords import storable
-from policyloop.loop.outcome import Outcome, outcome_of
+from policyloop.loop.limiter import Limiter, SharedBreakers
+from policyloop.loop.outcome import Outcome, SpentBefore, outcome_of
 from policyloop.loop.plain import plain
 from policyloop.loop.prices import Prices
 from policyloop.loop.reporter import Reporter, Tracer
@@ -89,6 +90,7 @@ class Runner:
         self.context = policy.check_context(_plain_context(host.context))
         self.toolbox = Toolbox(host.tools, policy)
         self.outcome: Outcome | None = None
+        self.spent_before: SpentBefore | None = None  # what the outcome's `new_usage` leaves out. None for all
         self.has_begun = False  # until then there is nothing to store
         model, region = str(self.request.get("model", "")), self.request.get("inference_geo") or ""
         self._prices = Prices(policy.prices, host.provider, model, region)
@@ -106,13 +108,18 @@ class Runner:
             state.chat_id = parent.session.state.chat_id  # so that they share idempotency keys and claims
         scrubber, redactor = _filters(policy, tuple(os.environ.items()), host.secrets)
         setup = Setup(policy, self.toolbox.signatures, scrubber.text, self._prices, redactor.content)
-        self.session = Session(setup, state, runtime.clock, shared.breakers, parent)
+        breakers = SharedBreakers(shared.breakers) if shared.store.explicit else None
+        self.session = Session(setup, state, runtime.clock, breakers or shared.breakers, parent)
         if shared.shadow:
             prices = Prices(shared.shadow.prices, host.provider, model, region)
             self.session.shadow = _shadow(shared.shadow, prices, host)
         self.reporter = Reporter(self.session, host.on_event, runtime, scrubber)
         self.journal = Journal(shared.store, self.session, self.reporter.warn, is_leased=is_leased)
-        self.executor = Executor(self.session, runtime, self.reporter, self.journal, shared.slots, host.deps)
+        stores = (shared.store, *(parent.stores if parent else ()))
+        self.limiter = Limiter(stores, self.session, self.journal, breakers, runtime.clock, self.reporter.warn)
+        self.executor = Executor(
+            self.session, runtime, self.reporter, self.journal, self.limiter, shared.slots, host.deps
+        )
         self._needs_prices = policy.uses_cost or bool(parent and parent.session.state.run.counts_dollars)
         if shared.telemetry:
             self.reporter.tracer = shared.telemetry(self)
@@ -163,18 +170,38 @@ class Runner:
     def begin(self) -> None:
         """From here on, a run that an exception leaves is stored."""
         self.has_begun = True
+        self.spent_before = SpentBefore.of(self.session.state.run)
         task = asyncio.current_task() if self.runtime.is_async else None
         self._task = weakref.ref(task) if task else None
         self._shared.running.add(self)
 
     async def prepare(self) -> bool:
         """Whether there is to be another request. Call it before each."""
-        if not self.session.is_over and self.journal.is_due_before_request:
+        if self.limiter.counts_requests:
+            await self.reserve_request()
+        elif not self.session.is_over and self.journal.is_due_before_request:
             await self.save()
+        elif not self.session.is_over and self.limiter.is_owed:
+            await self.runtime.blocking(self.limiter.pay)
         await self.reporter.flush()
         return not self.session.is_over
 
+    async def reserve_request(self) -> None:
+        """Take the next request's shares of its quotas. The run may have to wait for them, or be over instead."""
+        session = self.session
+        while not session.is_over:
+            shares, is_journalled = session.request_due(), self.journal.is_due_before_request
+            if session.is_over or not (shares or is_journalled or self.limiter.is_owed):
+                return
+            wait = await self.limiter.reserve(self.runtime, shares, None, with_journal=is_journalled)
+            if not wait:
+                return
+            await self._wait(wait)
+
     async def save(self) -> None:
+        if self.limiter.is_owed:
+            await self.limiter.reserve(self.runtime, [], None, with_journal=True)
+            return
         try:
             await self.runtime.blocking(self.journal.save)
         except Exception as problem:
@@ -192,6 +219,8 @@ class Runner:
         if session.state.reply and not session.state.questions:
             for batch in session.state.batches():
                 await self.executor.run_batch(batch, self.toolbox.runnable)
+                if batch[0].question:  # a quota has paused the run
+                    return
             if not session.is_abandoned:
                 session.end_turn()
 
@@ -212,7 +241,7 @@ class Runner:
         try:
             if self.outcome is None:
                 letter = self._letter()
-                if self.journal.is_due_at_end(letter):
+                if self.journal.is_due_at_end(letter) or self.limiter.is_owed:
                     await self.runtime.blocking(lambda: self._store(letter))
                 else:
                     self.conclude(letter)
@@ -231,7 +260,8 @@ class Runner:
         return "" if problem else letter["id"]
 
     def conclude(self, letter: Letter, problem: str | None = None) -> None:
-        self.outcome = outcome_of(self.session.state, letter, self._prices, problem, self.session.output)
+        session = self.session
+        self.outcome = outcome_of(session.state, letter, self._prices, problem, session.output, self.spent_before)
         self._shared.running.discard(self)
 
     async def abandon(self, error: BaseException) -> None:
@@ -243,6 +273,8 @@ class Runner:
             self._interrupt(error)
         if not self.has_begun or self.session.state.run.is_aborted:
             self._shared.running.discard(self)
+            if self.limiter.is_owed:
+                await self.runtime.blocking(self.limiter.pay)
             if self.journal.is_in_use:
                 await self.runtime.blocking(self.journal.undo)
             return
@@ -286,6 +318,7 @@ class Runner:
     def _store(self, letter: Letter) -> None:
         with self._ending:  # storing and concluding are one job, so that a cancellation cannot come between them
             if self.outcome is None:
+                self.limiter.pay()
                 self.conclude(letter, self.journal.close(letter))
 
 

@@ -27,11 +27,12 @@ from policyloop.checks.classify import classify
 from policyloop.checks.content import Content, Json, text_of
 from policyloop.checks.fault import Fault
 from policyloop.core import budget, events, people, runs
+from policyloop.core.accounts import Share
 from policyloop.core.apply import apply
 from policyloop.core.attempts import cleaned, error_facts
 from policyloop.core.breaker import Breakers
 from policyloop.core.call import INTERRUPTED, Call
-from policyloop.core.changes import Ask, Change, Decided, Instruct, Note, Succeed, Take
+from policyloop.core.changes import Ask, Change, Decided, Instruct, Note, Reserve, Succeed, Take
 from policyloop.core.decide import decide
 from policyloop.core.decision import Decision, PendingCall, Stop
 from policyloop.core.events import Event, Scope, Told
@@ -114,7 +115,7 @@ class Session:
     def record(self, event: Event) -> list[Change]:
         with self.lock:
             call_id = getattr(event, "call_id", "")
-            if call_id and call_id not in self.state.calls and type(event) is not events.CallAdded:
+            if call_id and call_id not in self.state.calls and not self._needs_no_call(event):
                 return []  # the run has been ended while the call was under way
             if self.link:
                 self.link.pull()
@@ -124,6 +125,11 @@ class Session:
         if self.observer:
             self.observer(event, changes)
         return changes
+
+    def _needs_no_call(self, event: Event) -> bool:
+        if type(event) is events.Answered:  # a quota's question about a request has none
+            return any(question.id == event.call_id for question in self.state.questions)
+        return type(event) is events.CallAdded
 
     def append(self, event: Event) -> list[Change]:
         """As `record`, for one who holds the lock, and with nobody told."""
@@ -197,6 +203,11 @@ class Session:
 
     # Requests to the model.
 
+    def request_due(self) -> list[Share]:
+        """Under a quota on requests, call it before each. Returns the shares that the store must take first."""
+        changes = self.record(events.RequestDue(self.now()))
+        return [share for change in changes if type(change) is Reserve for share in change.spending.reserved]
+
     def spent(self, reply: Json, *, turns: int = 0) -> None:
         """Charge the run for a reply that it does not take: one that broke off, or one from before a pause."""
         made, context_tokens = charges(reply)
@@ -227,12 +238,13 @@ class Session:
             self.record(events.TurnOpened(self.now()))
         elif not self.state.run.ending and any(type(change) is Take for change in changes):
             self.end_turn()
-        return _wait_in(changes)
+        return wait_in(changes)
 
     def request_failed(self, fault: Fault, *, is_mendable: bool = False) -> float:
         """Returns the seconds to wait before asking again. The run may be over instead."""
         error = error_facts(self.setup, fault, _MAX_MODEL_ERROR_CHARS)
-        return _wait_in(self.record(events.RequestFailed(self.now(), error, is_mendable)))
+        may_be_charged = fault.may_have_landed and not fault.status
+        return wait_in(self.record(events.RequestFailed(self.now(), error, is_mendable, may_be_charged=may_be_charged)))
 
     # Calls.
 
@@ -415,5 +427,5 @@ def _seconds(moment: object) -> float | None:
         return None
 
 
-def _wait_in(changes: Sequence[Change]) -> float:
+def wait_in(changes: Sequence[Change]) -> float:
     return sum([change.decision.wait for change in changes if type(change) is Decided])

@@ -9,6 +9,7 @@ from typing import Any
 from policyloop.checks.content import Json, blocks_of, of_type, text_of
 from policyloop.checks.fingerprint import digest
 from policyloop.core import transcript
+from policyloop.core.accounts import OVER_QUOTA
 from policyloop.core.decision import PendingCall
 from policyloop.core.limit import UNITS
 from policyloop.core.state import State
@@ -221,7 +222,7 @@ def _has_completed(letter: Letter, state: State) -> Exception:
 def _answers(letter: Letter, approvals: Mapping[str, Approval]) -> dict[str, Given]:
     questions = {call["id"]: call for call in letter["pending"]["calls"]} if letter["pending"] else {}
     for call in questions.values():
-        if call["digest"] != digest(call["tool"], call["input"]):
+        if call["digest"].removesuffix(OVER_QUOTA) != digest(call["tool"], call["input"]):
             raise ValueError(f"the waiting call {call['id']} was edited in the state: use Approve(input=...) for that")
     for call_id in approvals.keys() - questions.keys():
         raise ValueError(f"approvals names {call_id!r}, but the calls that wait are: {', '.join(questions) or 'none'}")
@@ -242,8 +243,10 @@ def tell_answer(session: Session, question: PendingCall, answer: Given) -> None:
     """Raises ValueError for an edited input that is invalid. That is the person's mistake, and not the model's."""
     details = {"by": answer.by, "reason": answer.reason, "input": answer.input, "given_at": answer.at}
     session.answered(question.id, answer.approved, question.digest, **details)
-    call = session.state.calls[question.id]
-    if call.is_edited and call.error:
+    call = session.state.calls.get(question.id)
+    if call is None and answer.input is not None:
+        raise ValueError(f"{question.id} is about no call, so it has no input to edit")
+    if call and call.is_edited and call.error:
         raise ValueError(f"the edited input of {call.id} does not fit {call.tool}. {call.error.message}")
 
 

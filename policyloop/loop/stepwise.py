@@ -15,7 +15,7 @@ from policyloop.checks.fault import Fault
 from policyloop.core.call import INTERRUPTED, Call
 from policyloop.core.decision import Decision, PendingCall
 from policyloop.loop.events import Event
-from policyloop.loop.outcome import Outcome
+from policyloop.loop.outcome import Outcome, SpentBefore
 from policyloop.loop.plain import as_sent, checked_reply, copied, plain, result_content, user_messages
 from policyloop.loop.runner import Host, Runner, Shared
 from policyloop.loop.runtime import SyncRuntime, drive
@@ -121,7 +121,9 @@ class StoredSession:
             this = known if known and known.attempt else session.add_call(use["id"], use["name"], use.get("input", {}))
             if not this.attempt and not this.is_settled:
                 session.admit(this)
-            if session.begin_attempt(this):
+            if session.begin_attempt(this) and this.attempt == 1 and runner.limiter.is_due_before(this):
+                drive(runner.limiter.reserve(runner.runtime, this.shares, this, with_journal=True))
+            if this.status == "running":
                 return Verdict("run", copied(this.given), this.idempotency_key)
             return _verdict(session, this)
 
@@ -179,10 +181,11 @@ class StoredSession:
         """If another process adds to the journal first, the step is made again from what it has added."""
         for _ in range(_MAX_TRIES):
             runner, self._runner, self._heard = self._loaded(), None, []
+            runner.spent_before = None if runner.session.is_over else SpentBefore()  # a run's one outcome has it all
             try:
                 result = act(runner)
                 if runner.session.unsaved:
-                    runner.journal.save()
+                    runner.limiter.commit([], with_journal=True)
             except ChatBusy:
                 continue
             self._runner = None if runner.outcome else runner
@@ -230,6 +233,8 @@ def _verdict(session: Session, call: Call) -> Verdict:
 
 
 def _next(runner: Runner, notes: list[str] | None = None) -> Next:
+    if runner.limiter.counts_requests:
+        drive(runner.reserve_request())
     if runner.session.is_over:
         return Next("stop", notes=notes or [], outcome=drive(runner.finish()))
     return Next("summarize" if runner.session.state.run.wants_summary else "continue", notes=notes or [])

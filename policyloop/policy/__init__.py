@@ -3,7 +3,7 @@
 from policyloop.policy.expressions import Template
 from policyloop.policy.findings import Finding, PolicyError
 from policyloop.policy.loader import load, loads
-from policyloop.policy.model import Breaker, Budget, Fingerprint, Policy, RetryClass, Rule, ToolPolicy, Writes
+from policyloop.policy.model import Breaker, Budget, Fingerprint, Policy, Quota, RetryClass, Rule, ToolPolicy, Writes
 from policyloop.policy.watcher import Watcher
 
 __all__ = [
@@ -13,6 +13,7 @@ __all__ = [
     "Fingerprint",
     "Policy",
     "PolicyError",
+    "Quota",
     "RetryClass",
     "Rule",
     "Template",

@@ -27,6 +27,7 @@ from policyloop.policy.model import (
     nest,
     snake_case,
 )
+from policyloop.policy.quotas import compile_quotas
 from policyloop.policy.rules import compile_rules
 from policyloop.policy.targets import compile_targets, pause_target
 from policyloop.policy.tools import compile_patterns, compile_retry
@@ -94,6 +95,7 @@ def _compiled(draft: Draft) -> Policy:
     if "dlq" in budget:
         draft.refer("dlq", budget["dlq"].value, budget["dlq"].place)
     retry, rules, patterns = compile_retry(draft), compile_rules(draft), compile_patterns(draft)
+    quotas = compile_quotas(draft)
     hints = {rule.hint.name: rule.hint for rule in rules if rule.hint} | {
         name: draft.expressions.template(name, setting, ENGINE_HINTS.get(name, ANYWHERE))
         for name, setting in draft.hints.items()
@@ -111,6 +113,7 @@ def _compiled(draft: Draft) -> Policy:
         context=draft.context,
         budget=Budget(**nest(budget)),
         own_budget=frozenset(name for name, each in budget.items() if not each.place.file.startswith("builtin:")),
+        quotas=quotas,
         model=ModelPolicy(
             retry=tuple(retry[name] for name in draft.classes(model["retry"]).value if name in retry),
             cache=model["cache"].value,
@@ -133,7 +136,8 @@ def _compiled(draft: Draft) -> Policy:
         hints=hints,
         retry=retry,
         rules=rules,
-        uses_cost="max_cost_usd" in budget or _reads_cost(draft, rules),
+        uses_cost=any("max_cost_usd" in limits for limits in (budget, *(each.limits for each in quotas)))
+        or _reads_cost(draft, rules),
         reads_history=bool(draft.expressions.fields_read("run") & {"history", None}),
         reads_results=draft.expressions.reads_of_history("result") or cel.TRUSTED in draft.expressions.given(),
         reads_ages=draft.expressions.reads_of_history("age"),

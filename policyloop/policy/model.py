@@ -32,6 +32,10 @@ ACTIONS: dict[Event, tuple[Action, ...]] = {
     "finish": ("trip", "feedback"),
 }
 
+# The limits of a quota. One quota has limits of one kind.
+REQUEST_LIMITS = ("max_cost_usd", "max_total_tokens", "max_runs")
+CALL_LIMITS = ("max_calls", "max_amount")
+
 _FINGERPRINT_INPUTS = ("fingerprint.ignore", "fingerprint.only", "fingerprint.key")
 
 
@@ -97,6 +101,31 @@ class Budget:
     max_duration: float | None = None
     max_depth: int | None = None
     dlq: str | None = None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Quota:
+    """`tools` is empty for a quota on requests, and for one on the calls of every tool."""
+
+    name: str
+    limits: Mapping[str, float]
+    per: float
+    tools: tuple[str, ...]
+    key: Program | None
+    amount: Program | None
+    on_exhausted: Literal["feedback", "wait", "ask", "trip"]
+    place: Place
+
+    @property
+    def rule(self) -> str:
+        return f"quotas.{self.name}"
+
+    @property
+    def counts_calls(self) -> bool:
+        return any(limit in CALL_LIMITS for limit in self.limits)
+
+    def applies_to(self, tool: str) -> bool:
+        return self.counts_calls and (not self.tools or any(globs.matches(pattern, tool) for pattern in self.tools))
 
 
 @dataclass(frozen=True, slots=True)
@@ -192,6 +221,7 @@ class ToolPolicy:
     result_rules: tuple[Rule, ...]
     shadow_rules: tuple[Rule, ...]  # of every event. The others above are all enforced
     unredacted_rules: frozenset[str]  # locked result rules, from which another file's redaction could hide their cause
+    quotas: tuple[Quota, ...]
     allow: bool
     redact: tuple[str, ...]
     settings: Mapping[str, Setting] = field(repr=False)
@@ -226,6 +256,7 @@ class Policy:
     context: Mapping[str, ContextValue]
     budget: Budget
     own_budget: frozenset[str]  # the [budget] keys that no built-in policy set
+    quotas: tuple[Quota, ...]
     model: ModelPolicy
     approvals: Approvals
     recovery: Recovery
@@ -277,6 +308,10 @@ class Policy:
         """Whether it depends on the calls of earlier messages, beyond those of unknown outcome."""
         has_once = any("once" in settings for settings in self.patterns.values())
         return self.reads_history or self.reads_results or has_once or bool(self.labels)
+
+    @cached_property
+    def request_quotas(self) -> tuple[Quota, ...]:
+        return tuple(quota for quota in self.quotas if not quota.counts_calls)
 
     def check_context(self, given: Mapping[str, Any] | None) -> dict[str, Any]:
         """A run's context, with the defaults filled in. Raises `PolicyError`."""
@@ -343,6 +378,7 @@ class Policy:
             shadow_rules=tuple(rule for rule in self.shadow_rules if rule.applies_to(name)),
             error_rules=tuple(rule for rule in rules if rule.on == "tool_error"),
             unredacted_rules=frozenset(rule.id for lock in self.locks for rule in lock.blinded(self, name)),
+            quotas=tuple(quota for quota in self.quotas if quota.applies_to(name)),
             settings=settings,
             **values,
         )

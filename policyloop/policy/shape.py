@@ -19,6 +19,7 @@ from policyloop.policy.variables import Effect
 
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _AMOUNT = r"([0-9]+(?:\.[0-9]+)?) ?(ms|s|m|h|d) ?"
+MAX_QUOTA = 10**12  # a store counts in millionths, and in 64 bits
 _TARGET = re.compile(r"\$\{|(sqlite|postgres|postgresql|amqps?|https?)(\+\w+)?:", re.IGNORECASE)
 
 
@@ -269,6 +270,23 @@ class Rule(TypedDict, total=False):
     dlq: Target
 
 
+QuotaCount = Annotated[int, Field(ge=0, le=MAX_QUOTA), BeforeValidator(_whole)]
+QuotaAmount = Annotated[float, Field(ge=0, le=MAX_QUOTA)]
+
+
+class Quota(TypedDict, total=False):
+    per: Annotated[Duration, _about("No span of this length holds more than the limit.")]
+    key: Annotated[str, _about("CEL: each value is counted apart. Without it, all share one count.")]
+    max_cost_usd: Annotated[QuotaAmount, _about("Dollars for requests to the model.")]
+    max_total_tokens: Annotated[QuotaCount, _about("Input, output, cache read and cache write tokens.")]
+    max_runs: Annotated[QuotaCount, _about("Runs begun. Each message of a chat begins one.")]
+    tools: Annotated[list[Name], Field(min_length=1), _about("Names or globs whose calls count. Without it, all.")]
+    max_calls: Annotated[QuotaCount, _about("Calls of those tools.")]
+    amount: Annotated[str, _about("CEL: the number that a call counts for, under max_amount.")]
+    max_amount: Annotated[QuotaAmount, _about("The sum of the calls' amounts.")]
+    on_exhausted: Annotated[Literal["feedback", "wait", "ask", "trip"], _about("What happens when too little is left.")]
+
+
 class Dlq(TypedDict, total=False):
     url: Annotated[str, AfterValidator(_url), _about("A database, a queue or a webhook. ${VAR} is expanded.")]
     secret: Annotated[Name, AfterValidator(_variables), _about("Makes it a webhook, and signs it. Write it as ${VAR}.")]
@@ -294,6 +312,7 @@ class PolicyFile(TypedDict, total=False):
         _about('What the host passes for each run: a default, or { type = "string" } for a required value.'),
     ]
     budget: Annotated[Budget, _about("Limits that hold whatever the rules say.")]
+    quotas: Annotated[dict[str, Quota], _about("Limits across runs, processes and replicas, kept in the store.")]
     model: Annotated[Model, _about("Requests to the model.")]
     approvals: Annotated[Approvals, _about("Calls that wait for a person.")]
     recovery: Annotated[Recovery, _about("Runs whose process dies.")]

@@ -39,5 +39,15 @@ MIGRATIONS: dict[int, tuple[str, ...]] = {
             chat TEXT NOT NULL, digest TEXT NOT NULL, number BIGINT NOT NULL, status TEXT NOT NULL,
             made_at DOUBLE PRECISION NOT NULL, ends_by DOUBLE PRECISION NOT NULL,
             PRIMARY KEY (chat, digest, number))""",
+        # An account of a quota. `used` is the sum of its uses, in millionths, and none of them outlasts `ends_at`.
+        """CREATE TABLE policyloop_quotas (
+            id TEXT PRIMARY KEY, name TEXT NOT NULL, measure TEXT NOT NULL, key TEXT NOT NULL, cap BIGINT NOT NULL,
+            per DOUBLE PRECISION NOT NULL, used BIGINT NOT NULL, ends_at DOUBLE PRECISION NOT NULL)""",
+        """CREATE TABLE policyloop_uses (
+            account TEXT NOT NULL, id TEXT NOT NULL, is_spare INTEGER NOT NULL, amount BIGINT NOT NULL,
+            ends_at DOUBLE PRECISION NOT NULL, PRIMARY KEY (account, id, is_spare))""",
+        "CREATE INDEX policyloop_by_end ON policyloop_uses (account, is_spare, ends_at)",
+        """CREATE TABLE policyloop_breakers (
+            key TEXT PRIMARY KEY, failures BIGINT NOT NULL, since DOUBLE PRECISION NOT NULL)""",
     ),
 }

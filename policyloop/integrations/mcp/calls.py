@@ -96,6 +96,8 @@ class Calls:
         """Call it once the host has its answer. If the process dies before that, the write must stay in doubt."""
         if self._runner.journal.has_claims_to_end:
             await self._runner.save()
+        elif self._runner.limiter.is_owed:
+            await self._runner.runtime.blocking(self._runner.limiter.pay)
 
     async def close(self) -> None:
         """A host that leaves in mid-call leaves a letter. Cancel the calls first, with no wait in between."""

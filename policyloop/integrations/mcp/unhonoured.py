@@ -15,6 +15,8 @@ def unhonoured(policy: Policy) -> Iterator[str]:
     for name in ("max_total_tokens", "max_cost_usd"):
         if getattr(policy.budget, name) is not None:
             yield f"budget.{name} has no effect: the proxy sees no tokens"
+    for quota in policy.request_quotas:
+        yield f"{quota.rule} has no effect: the proxy sees no request to the model"
     for rule in policy.rules:
         yield from (f"the rule {rule.id} {problem}" for problem in _problems(rule))
     for name in (RESOURCES, PROMPTS):
