@@ -1,6 +1,7 @@
 """What the tooling and the integrations see of the core: a session, its events, and the values that it gives back."""
 
 from policyloop.core import events
+from policyloop.core.accounts import Share
 from policyloop.core.breaker import Breakers
 from policyloop.core.call import INTERRUPTED, MAY_HAVE_LANDED, NEVER_BEGAN, Call, interrupted
 from policyloop.core.decision import ENDINGS, Decision, PendingCall, Status, Stop
@@ -27,6 +28,7 @@ __all__ = [
     "Price",
     "Session",
     "Setup",
+    "Share",
     "Signature",
     "State",
     "Status",

@@ -65,6 +65,7 @@ def _object(text: str) -> Json:
 @click.option("--run", type=_object, metavar="JSON", help='The run so far, such as {"turn": 3, "cost_usd": 0.2}.')
 @click.option("--now", metavar="TIME", help="Such as 2025-01-06T09:30:00Z.  [default: the present]")
 @click.option("--system", metavar="TEXT", help="The system prompt, for trusted().")
+@click.option("--quota-spent", "quotas_spent", multiple=True, metavar="NAME", help="Other runs have used it up.")
 @click.option("--context", multiple=True, metavar="KEY=VALUE", help="A value for the policy's [context].")
 @click.option("--turn", type=click.IntRange(0), help="Show only this turn of RUN.")
 @effects_option
@@ -87,7 +88,7 @@ def command(
 
     RUN is a letter's full id, chat:ID, or a file that holds a letter or a history.
     """
-    event = {key: value for key, value in options.items() if value is not None}
+    event = {key: value for key, value in options.items() if value not in (None, ())}
     if bool(stored) == bool(event) or (turn is not None and not stored):
         raise Problem(
             "give one of: --tool NAME; an event, such as --tool NAME --input JSON; a RUN, perhaps with --turn"
@@ -158,6 +159,11 @@ def _print_tool(report: Json) -> None:
             echo(f"  {_named(each)}\n      {each['when'].strip()}")
             for path, source in each.get("set", {}).items():
                 echo(f"      sets {path} = {source.strip()}")
+    if report["quotas"]:
+        echo("Quotas, before the first attempt", bold=True)
+    for each in report["quotas"]:
+        terms = (f"{name} = {json.dumps(value, ensure_ascii=False)}" for name, value in each["terms"].items())
+        echo(f"  {_named(each)}\n      {', '.join(terms)}")
 
 
 def _named(rule: Json) -> str:

@@ -8,7 +8,7 @@ from policyloop.core.decision import PendingCall
 
 MILLION = 1_000_000
 # Added to a call's digest in a quota's question, so that an answer to a rule's question never lets it pass a quota.
-OVER_QUOTA = ".quota"
+OVER_QUOTA = "_quota"
 
 
 class Account(Struct, frozen=True, omit_defaults=True):

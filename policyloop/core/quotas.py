@@ -120,7 +120,7 @@ def on_spent(ev: Evaluation, event: QuotaSpent) -> None:
         ev.add(Ask(call.id, account.rule, reason, people.expiry(ev, call, None), call.digest + OVER_QUOTA))
         if ev.run.scope != "framework":  # whose questions are recorded if it does pause
             ev.decide("ask", account.rule, reason, call, attempt=0, may_end=ev.run.scope == "loop")
-    elif account.on_exhausted == "ask" and ev.run.counts.declined.isdisjoint(call.keys):
+    elif account.on_exhausted == "ask" and ev.run.scope == "loop" and ev.run.counts.declined.isdisjoint(call.keys):
         _refuse(ev, call, account, f"{reason} {_TOO_LATE_TO_ASK}")
     else:
         _refuse(ev, call, account, reason, seconds if share.amount <= account.cap else 0.0)
@@ -134,11 +134,13 @@ def on_unchecked(ev: Evaluation, event: QuotaUnchecked) -> None:
 
 
 def _can_ask(ev: Evaluation, call: Call) -> bool:
-    """A pause that nobody answers drops its turn from the history, so no write of the turn may have run."""
     if not ev.run.counts.declined.isdisjoint(call.keys):
         return False
-    if ev.run.scope != "loop":
+    if ev.run.scope == "calls":
         return True
+    if ev.run.scope == "framework":  # which could not tell a call's two answers apart
+        return call.answer is None
+    # A pause that nobody answers drops its turn from the history, so no write of the turn may have run.
     others = [other for other in ev.state.calls.values() if other.is_due and other is not call]
     return not ev.ending and all(other.is_settled and (other.is_read or not other.attempt) for other in others)
 

@@ -31,6 +31,9 @@ def unenforceable(policy: Policy, tool: str) -> Iterator[Unenforceable]:
         if not can_act and rule.mode == "enforce" and _names(rule, tool, policy.params):
             is_named = tool in rule.tools or not rule.tools or "*" in rule.tools
             yield Unenforceable(f"the rule {rule.id} ({rule.on}, {rule.action})", rule.place.at("action"), is_named)
+    for quota in policy.tool(tool).quotas:
+        if quota.tools and "*" not in quota.tools:
+            yield Unenforceable(f"the quota {quota.name}", quota.place.at("tools"), tool in quota.tools)
     for name, setting in policy.settings(tool).items():
         is_for_it = setting.place.key[:2] != ("tools", "*") and setting.value not in (False, ())
         if name in ("max_calls", "once", "redact", "failed_when") and is_for_it:

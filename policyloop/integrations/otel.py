@@ -151,7 +151,7 @@ class _Run:
         span.end()
 
     def _finished(self, outcome: Outcome) -> None:
-        labels, usage = {"policyloop.status": outcome.status, "policyloop.rule": outcome.rule}, outcome.usage
+        labels, usage = {"policyloop.status": outcome.status, "policyloop.rule": outcome.rule}, outcome.new_usage
         self._telemetry.runs.add(1, self._agent | labels)
         cached = usage.cache_read_input_tokens + usage.cache_creation_input_tokens
         details = {

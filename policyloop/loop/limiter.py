@@ -7,7 +7,7 @@ the run owes afterwards (a request's real cost, a failed write's share, a breake
 import math
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
 from policyloop.core import events
@@ -97,6 +97,18 @@ class Limiter:
 
     def is_due_before(self, call: Call) -> bool:
         return bool(call.shares or (call.breaker_key and self._breakers)) or self.is_owed
+
+    async def reserve_request(self, runtime: Runtime, wait: Callable[[float], Awaitable[None]]) -> None:
+        """Take the next request's shares. The run may have to wait for them, or be over instead."""
+        session = self._session
+        while not session.is_over:
+            shares, is_journalled = session.request_due(), self._journal.is_due_before_request
+            if session.is_over or not (shares or is_journalled or self.is_owed):
+                return
+            seconds = await self.reserve(runtime, shares, None, with_journal=is_journalled)
+            if not seconds:
+                return
+            await wait(seconds)
 
     async def reserve(self, runtime: Runtime, shares: list[Share], call: Call | None, *, with_journal: bool) -> float:
         """`commit`, and tell the core if that fails. Returns the seconds to wait before trying again, if any."""

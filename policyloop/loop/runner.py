@@ -187,16 +187,7 @@ class Runner:
         return not self.session.is_over
 
     async def reserve_request(self) -> None:
-        """Take the next request's shares of its quotas. The run may have to wait for them, or be over instead."""
-        session = self.session
-        while not session.is_over:
-            shares, is_journalled = session.request_due(), self.journal.is_due_before_request
-            if session.is_over or not (shares or is_journalled or self.limiter.is_owed):
-                return
-            wait = await self.limiter.reserve(self.runtime, shares, None, with_journal=is_journalled)
-            if not wait:
-                return
-            await self._wait(wait)
+        await self.limiter.reserve_request(self.runtime, self._wait)
 
     async def save(self) -> None:
         if self.limiter.is_owed:

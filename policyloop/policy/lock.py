@@ -14,7 +14,7 @@ from policyloop.cel import TRUSTED, Program
 from policyloop.cel.tree import Node
 from policyloop.policy import globs
 from policyloop.policy.layers import BUILTINS, DEFAULT, Layers
-from policyloop.policy.model import Policy, Rule, Setting, rivals
+from policyloop.policy.model import Policy, Quota, Rule, Setting, rivals
 from policyloop.policy.source import Place
 from policyloop.policy.tightness import is_as_tight
 from policyloop.policy.variables import Effect
@@ -57,6 +57,7 @@ class Lock:
         has_default = self.place.file == DEFAULT or any(DEFAULT in layer.data.get("extends", ()) for layer in layers)
         self._sources = [layer.source for layer in layers if has_default or layer.source.file != DEFAULT]
         self.rules = [rule for rule in floor.rules if self.holds(rule.place)]
+        self.quotas = [quota for quota in floor.quotas if self.holds(quota.place)]
         self.enforced = [rule for rule in self.rules if rule.mode == "enforce"]
 
     def holds(self, place: Place) -> bool:
@@ -69,6 +70,9 @@ class Lock:
             guards += [Guard(pattern, each, setting.place) for each in (key, *_undoing(key, setting.value))]
         for rule in self.enforced:
             guards += _guards_of(rule)
+        for quota in self.quotas:  # a write that is taken for a sure failure gives its share back
+            patterns = map(globs.api_name, quota.tools or ("*",)) if quota.counts_calls else ()
+            guards += [Guard(pattern, "failed_when", quota.place) for pattern in patterns]
         for setting in self.floor.effects.values():
             if self.holds(setting.place):
                 guards.append(Guard("*", "retry", setting.place))
@@ -93,6 +97,13 @@ class Lock:
         for rule in self.enforced:
             if rule.action == "ask" and not rule.expires:
                 guards["approvals",] = rule.place
+        for quota in self.quotas:
+            if quota.counts_calls:
+                guards["errors",] = quota.place
+            if "max_cost_usd" in quota.limits:
+                guards["prices",] = quota.place
+            if quota.on_exhausted == "ask":
+                guards["approvals",] = quota.place
         cost = self.layers.merged("budget").get("max_cost_usd")
         if cost:
             guards["prices",] = cost.place
@@ -153,6 +164,15 @@ class Lock:
                 return rule
         return None
 
+    def quota_reading(self, field: str, patterns: Iterable[str]) -> Quota | None:
+        """A quota whose key or amount reads this input field of these tools."""
+        path = ("call", "input", *field.split("."))
+        for quota in self.quotas:
+            read = (reference.path for program in quota.programs for reference in program.references)
+            if any(each[: len(path)] == path[: len(each)] for each in read) and share_a_tool(quota.tools, patterns):
+                return quota
+        return None
+
     def _tool_settings(self) -> Iterator[tuple[str, str, Setting]]:
         for pattern, settings in self.floor.patterns.items():
             yield from ((pattern, key, setting) for key, setting in settings.items() if self.holds(setting.place))
@@ -160,6 +180,8 @@ class Lock:
     def _programs(self) -> Iterator[tuple[Program, Place]]:
         for rule in self.rules:
             yield from ((program, rule.place) for program in rule.programs)
+        for quota in self.quotas:
+            yield from ((program, quota.place) for program in quota.programs)
         for _, _, setting in self._tool_settings():
             if isinstance(setting.value, Program):
                 yield setting.value, setting.place

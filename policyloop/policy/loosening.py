@@ -171,7 +171,7 @@ def _in_rule(rule: Rule, lock: Lock) -> Iterator[Finding]:
         yield _finding(rule.place.at("labels"), "could sidestep", lifted.place, _way_out("labels"))
     guards = [each for each in lock.tool_guards if each.key == "rewrite" and share_a_tool([each.pattern], rule.tools)]
     for field, _ in rule.sets:
-        reader = lock.rule_reading(field, rule.tools)
+        reader = lock.rule_reading(field, rule.tools) or lock.quota_reading(field, rule.tools)
         if reader or guards:
             held = reader.place if reader else guards[0].place
             yield _finding(rule.place.at("set", field), "could sidestep", held, _way_out("set"))

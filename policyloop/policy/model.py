@@ -121,6 +121,10 @@ class Quota:
         return f"quotas.{self.name}"
 
     @property
+    def programs(self) -> list[Program]:
+        return [program for program in (self.key, self.amount) if program]
+
+    @property
     def counts_calls(self) -> bool:
         return any(limit in CALL_LIMITS for limit in self.limits)
 

@@ -39,8 +39,20 @@ def _towards(*values: Any) -> Comparison:
     return lambda new, old: values.index(new) >= values.index(old or False)
 
 
+def _covers_more(new: list[str], old: list[str] | None) -> bool:
+    """Of a quota's `tools`, where none means all."""
+    return "*" in new or (old is not None and _adds(new, old))
+
+
+def _refuses_harder(new: str, old: str | None) -> bool:
+    return _towards("ask", "wait", "feedback", "trip")(new, old or "feedback")
+
+
 _BY_KEY: dict[str, Comparison] = {
     "budget.on_exhausted": _towards("summarize", "trip"),
+    "quotas.per": _at_least,
+    "quotas.tools": _covers_more,
+    "quotas.on_exhausted": _refuses_harder,
     "recovery.checkpoints": _towards(False, "writes", True),
     "mcp.trust_annotations": _towards(True, False),
     "mcp.stop_repeats": _towards(False, True),

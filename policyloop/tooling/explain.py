@@ -6,7 +6,8 @@ from datetime import datetime, timedelta
 
 from policyloop.cel import CelError, Program
 from policyloop.checks.content import Json
-from policyloop.policy import Policy, RetryClass, Rule
+from policyloop.policy import Policy, Quota, RetryClass, Rule
+from policyloop.policy.quotas import duration_text
 from policyloop.policy.source import Place
 from policyloop.session import Bindings
 from policyloop.tooling.replay.unknowns import UNKNOWN, Partial
@@ -33,7 +34,14 @@ def tool_report(policy: Policy, places: Mapping[str, Place], name: str) -> Json:
         *(rule for on in ("tool_error", "tool_result", "turn", "finish") for rule in own if rule.on == on),
     ]
     rules = [{**_about(rule, places), "when": rule.when.source if rule.when else "true"} for rule in tried]
-    return {"tool": name, "is_likely_read": tool.is_likely_read, "settings": settings, "rules": rules}
+    quotas = list(map(_quota, tool.quotas))
+    return {"tool": name, "is_likely_read": tool.is_likely_read, "settings": settings, "rules": rules, "quotas": quotas}
+
+
+def _quota(quota: Quota) -> Json:
+    terms = {**quota.limits, "per": duration_text(quota.per), "key": quota.key, "amount": quota.amount}
+    given = {name: _plain(value) for name, value in terms.items() if value is not None}
+    return {"rule": quota.rule, "action": quota.on_exhausted, "mode": "enforce", "terms": given, **_where(quota.place)}
 
 
 class Tried:

@@ -121,3 +121,10 @@ def test_a_stored_chat_goes_on(folder, old_store, engine):
     assert (outcome.messages[:-4], till.refunds) == (earlier, ["C-9"])
     if earlier:
         assert chat.send(ScriptedModel([]).client(), "Refund it.", key="m0").messages == earlier[:4]
+
+
+@pytest.mark.parametrize("folder", [HERE / f"v{FORMAT}"], ids=["latest"])
+def test_a_quota_goes_on_from_what_was_used(folder, old_store, engine):
+    till, refunds = Till(), [call("refund", {"order": order, "cents": 500}) for order in ("D-1", "D-2")]
+    Driver()([*refunds, "Done."], till.tools, engine=engine, context={"tenant": "zenith"})
+    assert till.refunds == ["D-1"]  # the stored chat has made nine of its ten

@@ -30,9 +30,23 @@ UNKNOWN = rule("tool_error", "trip", "error.outcome_unknown", id="org", tools=["
 PRICE = "prices.m = {{ input_mtok = {}, output_mtok = 5 }}\n"
 GETS = "tools.'*'.allow = false\ntools.'get_*'.allow = true\ntools.get_key.allow = false"
 BREAKER = "tools.a.breaker = { failures = 3, cooldown = '1m' }"
+QUOTA = "quotas.q = { per = '1h', tools = ['refund'], amount = 'call.input.usd', max_amount = 9 }\n"
+SPEND = "params.pool = 'a'\nquotas.q = { per = '1h', key = 'params.pool', max_cost_usd = 9 }\n"
 
 # The locked file, the team's, and the key of the team's at which the error is.
 LOOSENINGS = [
+    (QUOTA, "quotas.q.max_amount = 10", "quotas.q.max_amount"),
+    (QUOTA, "quotas.q.per = '59m'", "quotas.q.per"),
+    (QUOTA, "quotas.q.tools = ['other']", "quotas.q.tools"),
+    (QUOTA, "quotas.q.key = 'call.id'", "quotas.q.key"),
+    (QUOTA, "quotas.q.amount = '0'", "quotas.q.amount"),
+    (QUOTA, "quotas.q.on_exhausted = 'ask'", "quotas.q.on_exhausted"),
+    (QUOTA, "tools.refund.failed_when = 'true'", "tools.refund.failed_when"),
+    (QUOTA, "errors.timeouts = []", "errors.timeouts"),
+    (QUOTA, rewrite("usd"), "rules[0].set.usd"),
+    ("quotas.q = { per = '1h', max_calls = 9 }", "quotas.q.tools = ['a']", "quotas.q.tools"),
+    (SPEND, PRICE.format(0), "prices.m.input_mtok"),
+    (SPEND, "params.pool = 'b'", "params.pool"),
     (CAP, "disable = ['org']", "disable[0]"),
     (CAP, "disable = ['org']\n" + on_call("false", mode="shadow"), "disable[0]"),
     (CAP, "params.cap = 5", "params.cap"),
@@ -99,6 +113,11 @@ LOOSENINGS = [
     (rule("tool_result", "withhold"), "tools.a = { effect = 'read', failed_when = 'true' }", "tools.a.failed_when"),
 ]
 ADDITIONS = [
+    (
+        QUOTA,
+        "quotas.q = { per = '1d', tools = ['refund', 'pay'], max_amount = 5, max_calls = 2, on_exhausted = 'trip' }",
+    ),
+    (SPEND, "quotas.mine = { per = '1m', max_runs = 5, on_exhausted = 'ask' }"),
     (
         CAP,
         "params.mine = 1\ncontext.mine = 1\nhints.summary = 'Sum up.'\n" + rule("tool_call", "trip", "params.mine > 0"),

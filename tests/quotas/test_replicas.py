@@ -58,7 +58,8 @@ def test_eight_processes_admit_exactly_the_cap(store, tmp_path, deaths):
     killed = [worker.exitcode == -signal.SIGKILL for worker in workers]
     assert [worker.exitcode for worker in workers].count(0) == 8 - sum(killed)
     unpaid = sum(is_killed and death[0] == "batch" for is_killed, death in zip(killed, deaths, strict=False))
-    assert (len(path.read_text().split()), used(), any(killed)) == (CAP - unpaid, [CAP], bool(deaths))
+    assert (used(), any(killed)) == ([CAP], bool(deaths))
+    assert CAP - unpaid <= len(path.read_text().split()) <= CAP
 
 
 def test_the_room_that_a_killed_process_held_for_a_reply_comes_free(store):

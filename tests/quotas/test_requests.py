@@ -129,9 +129,9 @@ def test_a_run_that_is_set_up_wrongly_takes_nothing():
 
 
 def test_a_run_that_is_left_frees_the_room_for_its_reply():
-    with pytest.raises(KeyError), engine_for(quota(max_total_tokens=100_000)).guard(**REQUEST):
+    with pytest.raises(KeyboardInterrupt), engine_for(quota(max_total_tokens=100_000)).guard(**REQUEST):
         assert used(field="reserved") == [1024]
-        raise KeyError
+        raise KeyboardInterrupt
     assert used(field="reserved") == [0]
 
 

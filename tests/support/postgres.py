@@ -35,8 +35,8 @@ class Postgres:
             shutil.chown(self._data, self._user)
         self._run("initdb", "--username=postgres", "--auth=trust", "--encoding=UTF8", "--locale=C", "--no-sync")
 
-    def start(self):
-        options = f"-h 127.0.0.1 -p {self.port} -c unix_socket_directories= -c fsync=off"
+    def start(self, *, fsync=False):
+        options = f"-h 127.0.0.1 -p {self.port} -c unix_socket_directories= -c fsync={fsync}"
         self._run("pg_ctl", "start", "--wait", "--timeout=120", "--log=server.log", "-o", options)
 
     def stop(self):

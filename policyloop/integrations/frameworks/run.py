@@ -26,6 +26,7 @@ from policyloop.session import Call, PendingCall, Signature
 class Answer(NamedTuple):
     approved: bool
     expires_at: float | None = None  # of the question, as it was first put
+    digest: str = ""  # of that question
 
 
 # Given the policy's question, if any, and whether the call is behind one that waits: a person's answer, if there is
@@ -204,8 +205,9 @@ class FrameworkRun:
         try:
             is_admitted = await self._admit(progress, permit, due)
             progress.reach(ADMITTED)
-            if is_admitted:
+            while is_admitted:
                 await runner.executor.run_call(call, _Job(call.tool, runner.runtime.is_async, job))
+                is_admitted = call.question is not None and await self._admit(progress, permit, due)  # a quota asks
             await progress.outlast_earlier(runner.runtime)
             result = session.end_call(call)
             self.has_met_unknown |= call.is_unknown
@@ -225,19 +227,19 @@ class FrameworkRun:
         # A result may stop the run, and a stop would not outlast the pause.
         is_behind = await progress.follow(due, runtime, may_overtake=not policy.result_rules)
         while True:
-            question = session.question(call) if policy.may_ask else None
+            question = (session.question(call) if policy.may_ask else None) or call.question
             if question and progress.earlier:
                 await progress.outlast_earlier(runtime)
-                question = session.question(call)
+                question = session.question(call) or call.question
             try:
                 shown = replace(question, id=progress.use["id"]) if question else None
                 answer = permit(shown, is_behind and not session.is_over)
             except Exception:
-                if question:
+                if question and question is not call.question:
                     session.admit(call)  # which records the question
                 raise
             if answer:
-                digest = question.digest if question else call.digest
+                digest = question.digest if question else answer.digest or call.digest
                 session.answered(call.id, answer.approved, digest, expires_at=answer.expires_at)
             is_admitted = session.admit(call)
             if call.question is None:  # or else a read beside it has changed the verdict
@@ -258,6 +260,10 @@ class FrameworkRun:
             raise PolicyError(
                 f"the policy can neither ask about nor rewrite {call.tool}, which is an external tool:"
                 " keep the rule off it, or make it a function that defers the call"
+            )
+        if call.shares:
+            raise PolicyError(
+                f"a quota cannot count {call.tool}, which is an external tool: leave it out of the quota's `tools`"
             )
         if not is_admitted:
             return session.end_call(call)

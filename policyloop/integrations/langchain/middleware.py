@@ -266,21 +266,19 @@ def _unheard(run: FrameworkRun, news: Sequence[BaseMessage]) -> list[BaseMessage
     return [each for each in news if not isinstance(each, ToolMessage) or run.unsettled(each.tool_call_id)]
 
 
-def _permit(
-    call_id: str, asked: Mapping[str, float | None], question: PendingCall | None, is_behind: bool
-) -> Answer | None:
+def _permit(call_id: str, asked: Mapping[str, Json], question: PendingCall | None, is_behind: bool) -> Answer | None:
     if is_behind:
         raise GraphInterrupt  # asks nothing, and is run again on resuming
     if question is None and call_id not in asked:  # a refusal stands even if the rule no longer asks
         return None
-    shown: Json = dict(vars(question)) if question else {"id": call_id}
+    shown = dict(vars(question) if question else asked[call_id])
     if call_id in asked:
-        shown["expires_at"] = asked[call_id]
+        shown["expires_at"] = asked[call_id].get("expires_at")
     while True:
         answers = interrupt({KEY: shown})
         approved = answers.get(call_id) if isinstance(answers, Mapping) else None
         if isinstance(approved, bool):
-            return Answer(approved, shown["expires_at"])
+            return Answer(approved, shown["expires_at"], shown.get("digest", ""))
 
 
 def _other_answer(state: PolicyState) -> str | None:

@@ -12,6 +12,7 @@ from langchain_core.messages import ToolMessage
 from langgraph.channels import UntrackedValue
 from langgraph.constants import CONFIG_KEY_CHECKPOINTER
 
+from policyloop.checks.content import Json
 from policyloop.integrations.frameworks.marks import KEY
 from policyloop.integrations.frameworks.run import FrameworkRun
 from policyloop.loop.outcome import Outcome
@@ -29,7 +30,7 @@ class Slot(dict[str, Any]):
     has_checkpointer = False
     has_gaps = False  # an earlier invocation left calls without results
     is_leaving = False  # a call has handed over to another graph
-    asked: Mapping[str, float | None] = MappingProxyType({})  # see `PausedStep`
+    asked: Mapping[str, Json] = MappingProxyType({})  # see `PausedStep`
 
     def hold(self, run: FrameworkRun) -> None:
         """No hook hears of a recursion limit or of a stream that is closed. But the graph then lets go of its slot."""
@@ -71,7 +72,7 @@ class PausedStep(NamedTuple):
     """What an earlier invocation did in this step of the graph. None of it is in the state until the step ends."""
 
     results: list[ToolMessage]
-    asked: dict[str, float | None]  # the calls that were put to a person, and when each question expires
+    asked: dict[str, Json]  # the questions that were put to a person, by call id
 
 
 async def paused_step(runtime: Runtime, request: ToolCallRequest) -> PausedStep:
@@ -88,5 +89,5 @@ async def paused_step(runtime: Runtime, request: ToolCallRequest) -> PausedStep:
             if channel == "messages" and isinstance(item, ToolMessage):
                 results.append(item)
             elif channel == "__interrupt__" and isinstance(item.value, dict) and KEY in item.value:
-                asked[item.value[KEY]["id"]] = item.value[KEY].get("expires_at")
+                asked[item.value[KEY]["id"]] = item.value[KEY]
     return PausedStep(results, asked)

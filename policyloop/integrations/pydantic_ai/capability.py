@@ -228,11 +228,11 @@ class PolicyCapability(AbstractCapability[Any]):
 
         def permit(question: PendingCall | None, is_behind: bool) -> Answer | None:
             if ctx.tool_call_approved:
-                return Answer(True, translate.expiry_of(ctx.messages, use.id))
+                return Answer(True, *translate.kept_question(ctx.messages, use.id))
             if question and validation and validation.error and not run.session.policy.tool(use.tool).rewrite_rules:
                 return Answer(True)  # nobody need be asked: the attempt can only raise that error
             if question:
-                translate.keep_expiry(ctx.messages, question)
+                translate.keep_question(ctx.messages, question)
                 rewritten = {"input": question.input} if question.input != progress.call.input else {}
                 raise exceptions.ApprovalRequired({"rule": question.rule, "reason": question.reason, **rewritten})
             if is_behind and run.session.state.questions:

@@ -98,21 +98,22 @@ def last_reply(messages: Sequence[parts.ModelMessage]) -> parts.ModelResponse | 
     return next((each for each in reversed(messages) if isinstance(each, parts.ModelResponse)), None)
 
 
-def keep_expiry(messages: Sequence[parts.ModelMessage], question: PendingCall) -> None:
+def keep_question(messages: Sequence[parts.ModelMessage], question: PendingCall) -> None:
     """On the reply, since a call that waits has no result to mark."""
     reply = last_reply(messages)
     if reply:
         metadata = reply.metadata or {}
-        known = metadata.get(KEY, {}).get("expires_at", {})
-        mark = {"version": VERSION, "expires_at": {question.id: question.expires_at, **known}}
+        mark: Json = {"version": VERSION}
+        for name in ("expires_at", "digest"):
+            mark[name] = {question.id: getattr(question, name), **metadata.get(KEY, {}).get(name, {})}
         reply.metadata = {**metadata, KEY: mark}
 
 
-def expiry_of(messages: Sequence[parts.ModelMessage], call_id: str) -> float | None:
+def kept_question(messages: Sequence[parts.ModelMessage], call_id: str) -> tuple[float | None, str]:
+    """When it expires, and its digest."""
     reply = last_reply(messages)
     mark = (reply.metadata or {}).get(KEY, {}) if reply else {}
-    expires_at: float | None = mark.get("expires_at", {}).get(call_id)
-    return expires_at
+    return mark.get("expires_at", {}).get(call_id), mark.get("digest", {}).get(call_id, "")
 
 
 def system_of(messages: Sequence[parts.ModelMessage]) -> str | None:

@@ -4,16 +4,23 @@ from policyloop.checks.content import Json, blocks_of
 from policyloop.loop.plain import result_content
 from policyloop.policy.variables import Repeats
 from policyloop.session import Charge, Decision, events
+from policyloop.tooling.cases.quotas import CaseQuotas
 from policyloop.tooling.cases.values import outcome_of, prompted, texts_in, use_of
 from policyloop.tooling.offline import OfflineSession
 
 _CALL_ID = "call_1"
 
 
-def play_event(session: OfflineSession, case: Json, context: Json) -> tuple[Json, list[Decision], list[Decision]]:
+def play_event(
+    session: OfflineSession, quotas: CaseQuotas, case: Json, context: Json
+) -> tuple[Json, list[Decision], list[Decision]]:
     """What the case can expect of it, the decisions, and those of shadow rules."""
     _suppose(session, case, context)
-    actual = {"turn": _end_turn, "finish": _finish}.get(case["on"], _call)(session, case)
+    if case["on"] == "turn":
+        actual = _end_turn(session, case)
+        quotas.before_request()
+    else:
+        actual = _finish(session, case) if case["on"] == "finish" else _call(session, quotas, case)
     state = session.state
     decisions = list(dict.fromkeys(state.decisions))  # a call is read twice, and what was skipped is recorded twice
     if case["on"] == "turn":
@@ -69,7 +76,7 @@ def _finish(session: OfflineSession, case: Json) -> Json:
     return {"feedback": [correction] if correction else []}
 
 
-def _call(session: OfflineSession, case: Json) -> Json:
+def _call(session: OfflineSession, quotas: CaseQuotas, case: Json) -> Json:
     now, use = session.now(), use_of(_CALL_ID, case)
     session.record(events.Replied(now, "tool_use", [use]))
     call = session.add_call(_CALL_ID, use["name"], use["input"])
@@ -81,8 +88,8 @@ def _call(session: OfflineSession, case: Json) -> Json:
     else:
         session.record(events.TurnOpened(now))
         call = session.state.calls[call.id]
-        if not call.question:
-            session.admit(call)
-    if call.question or call.may_begin:
+        if not call.question and session.admit(call) and call.shares:
+            quotas.begin_attempt(call)
+    if call.question or call.may_begin or call.status == "running":
         return {"input": call.given, "feedback": call.notes}
     return {"input": call.given, "feedback": list(texts_in([session.end_call(call)]))}

@@ -157,6 +157,7 @@ class Case(TypedDict, total=False):
     context: _Object
     now: _Moment
     system: str
+    quotas_spent: list[Name]
     expect: Expect
     turns: Annotated[list[ScriptedTurn], Field(min_length=1)]
     on: Event
@@ -204,7 +205,7 @@ _KINDS = {
     "finish": _Kind({"on", "run", "answer"}, ("answer",), {"action"}),
     "": _Kind({"turns"}, (), {"status", "turns", "ran", "inputs"}),
 }
-_OF_EVERY_CASE = {"name", "context", "now", "system", "expect"}
+_OF_EVERY_CASE = {"name", "context", "now", "system", "quotas_spent", "expect"}
 _EXPECTED_OF_SOME = {key for kind in _KINDS.values() for key in kind.expects}
 
 
@@ -220,6 +221,11 @@ def case_findings(case: Json, place: Place, policy: Policy, shared: Json) -> Ite
     for key in misplaced:
         yield place.at(*key).finding("misplaced-key", f"does not apply to {what}", "take it out", on_key=True)
     yield from missing(case, place, *kind.required)
+    quotas = [quota.name for quota in policy.quotas]
+    for index, name in enumerate(case.get("quotas_spent", ())):
+        if name not in quotas:
+            at = place.at("quotas_spent", index)
+            yield at.finding("bad-value", f"the policy has no quota `{name}`", suggest(name, quotas))
     for index, past in enumerate(case.get("run", {}).get("history", ())):
         yield from _past_findings(past, place.at("run", "history", index))
     for index, turn in enumerate(case.get("turns", ())):

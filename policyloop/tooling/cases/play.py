@@ -8,6 +8,7 @@ from policyloop.policy import Policy, PolicyError, RetryClass, Rule
 from policyloop.session import Bindings, Decision, Price, Signature, Trace, new_state
 from policyloop.tooling.cases.event import play_event
 from policyloop.tooling.cases.file import DEFAULT_NOW
+from policyloop.tooling.cases.quotas import case_quotas
 from policyloop.tooling.cases.script import Script
 from policyloop.tooling.offline import OfflineSession, free, prices_of
 
@@ -37,10 +38,11 @@ def play(
     session.clock.at = case.get("now", DEFAULT_NOW)
     session.configure({}, case.get("system"), [], {})
     context = policy.check_context(case.get("context"))
-    if "on" in case:
-        actual, decisions, shadowed = play_event(session, case, context)
-    else:
-        actual, decisions, shadowed = Script(session, context).play(case["turns"])
+    with case_quotas(session, case.get("quotas_spent", ())) as quotas:
+        if "on" in case:
+            actual, decisions, shadowed = play_event(session, quotas, case, context)
+        else:
+            actual, decisions, shadowed = Script(session, quotas, context).play(case["turns"])
     actual |= {
         "decisions": [f"{each.action} {each.rule}" for each in decisions if each.action != "complete"],
         "shadow": [f"{each.action} {each.rule}" for each in shadowed],

@@ -6,6 +6,7 @@ import math
 from policyloop.checks.classify import classify
 from policyloop.checks.content import Json, blocks_of
 from policyloop.session import ENDINGS, Call, Decision, events
+from policyloop.tooling.cases.quotas import CaseQuotas
 from policyloop.tooling.cases.values import fault_of, outcome_of, prompted, texts_in, use_of
 from policyloop.tooling.offline import OfflineSession
 
@@ -13,7 +14,8 @@ _TICK = 1e-6  # the core rounds a run's time to this
 
 
 class Script:
-    def __init__(self, session: OfflineSession, context: Json) -> None:
+    def __init__(self, session: OfflineSession, quotas: CaseQuotas, context: Json) -> None:
+        self._quotas = quotas
         self._session = session
         self._context = context
         self._scripted: dict[str, Json] = {}  # by call id
@@ -45,17 +47,27 @@ class Script:
         session, state = self._session, self._session.state
         # The run's id seeds the waits between attempts, so it is the same each time.
         messages = prompted(turns[0].get("prompt"))
-        session.record(events.RunStarted(session.now(), run_id, "dl_1", self._context, messages=messages))
+        session.record(
+            events.RunStarted(session.now(), run_id, run_id.replace("run", "dl"), self._context, messages=messages)
+        )
         session.record(events.Supposed(session.now()))
         session.ready()
         replies = (turn for turn in turns for _ in range(turn.get("times", 1)))
-        while not session.is_over:
-            self._request({} if state.run.wants_summary else next(replies, {}))
+        while not session.is_over or (state.reply and not state.questions):
+            if state.reply:
+                self._run_turn()
+            else:
+                self._quotas.before_request()
+                if not session.is_over:
+                    self._request({} if state.run.wants_summary else next(replies, {}))
             self._answer_questions()
-            if state.reply and not state.questions:
-                for batch in state.batches():
-                    self._run_batch(batch)
-                session.end_turn()
+
+    def _run_turn(self) -> None:
+        for batch in self._session.state.batches():
+            self._run_batch(batch)
+            if batch[0].question:  # a quota has paused the run
+                return
+        self._session.end_turn()
 
     def _request(self, turn: Json) -> None:
         session = self._session
@@ -85,7 +97,7 @@ class Script:
     def _answer_questions(self) -> None:
         session = self._session
         while questions := session.state.questions:
-            scripted = [self._scripted[question.id] for question in questions]
+            scripted = [self._scripted.get(question.id, {}) for question in questions]
             if any("approve" not in each for each in scripted):
                 return
             asked_at = session.now()
@@ -115,11 +127,12 @@ class Script:
                 heapq.heappush(due, (clock.at + call.retry_in, index))
         clock.at = ended
         for call in batch:
-            session.end_call(call)
+            if not call.question:
+                session.end_call(call)
 
     def _attempt(self, call: Call) -> None:
         session, scripted = self._session, self._scripted[call.id]
-        if not session.begin_attempt(call):
+        if not self._quotas.begin_attempt(call):
             return
         self._ran.append(call)
         first = scripted.get("first", ())

@@ -41,6 +41,9 @@ def _patterns(draft: Draft, policy: Policy) -> Iterator[Group]:
     for layer in draft.layers:
         tables = layer.settings("tools").items()
         yield [(pattern, partial(setting.place.finding, on_key=True)) for pattern, setting in tables if pattern != "*"]
+        for quota, setting in layer.settings("quotas").items():
+            names = enumerate(layer.data["quotas"][quota].get("tools", ()))
+            yield [(name, setting.place.at("tools", at).finding) for at, name in names]
         for index, rule in enumerate(layer.data.get("rules", ())):
             place = layer.source.at("rules", index)
             if place in live or rule.get("id") not in disabled:

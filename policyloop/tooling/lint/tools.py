@@ -73,7 +73,7 @@ def _check_expression(expression: Expression, schemas: Schemas) -> Iterator[Find
 
     # Only before a call is its input sure to fit the schema, and a failure to read it a refusal.
     rule = place.source.data["rules"][place.key[1]] if place.key[0] == "rules" else {}
-    if rule.get("on") == "tool_call":
+    if rule.get("on") == "tool_call" or place.key[0] == "quotas":
         yield from _impossible_inputs(expression, nodes, tools)
         if "set" in place.key[2:3] and "when" in rule:  # which may be its guard
             return
@@ -117,7 +117,8 @@ def _unguarded_fields(expression: Expression, nodes: list[Node], tools: Schemas)
         if lacking := [tool for tool, schema in tools.items() if _may_lack({tool: schema}, field)]:
             tested.add(node.path)
             message = f"a call of `{lacking[0]}` may have no `{dotted(field)}`, and would then be refused"
-            help = f"test has({dotted(node.path)}) first, or narrow the rule's `tools`"
+            owner = "quota" if expression.place.key[0] == "quotas" else "rule"
+            help = f"test has({dotted(node.path)}) first, or narrow the {owner}'s `tools`"
             yield expression.finding(node, "unguarded-field", message, help, "warning")
 
 

@@ -114,6 +114,15 @@ class Player:
         if run.turn > turn and not self._state.reply and not run.ending:  # a turn with no call
             self._session.end_turn()
 
+    def _request_due(self, event: events.RequestDue) -> None:
+        if not self._session.is_over:
+            self._session.record(event)
+
+    def _quota_refusal(self, event: events.QuotaSpent | events.QuotaUnchecked) -> None:
+        """A quota counts other runs too, so only the record can say when it was spent."""
+        if not event.call_id or self._is_running(event.call_id):
+            self._session.record(event)
+
     def _interrupted(self, event: events.Interrupted) -> None:
         if not event.call_id or self._is_running(event.call_id):
             self._session.record(event)
@@ -192,7 +201,7 @@ class Player:
     def _breaker_open(self, event: events.BreakerOpen) -> None:
         """A breaker counts the calls of other runs too, so only the record can say when it was open."""
         call = self._state.calls.get(event.call_id)
-        if call and call.status == "admitted" and call.breaker_key:
+        if call and call.status in ("admitted", "running") and call.breaker_key:
             self._session.record(event)
 
     def _attempt_due(self, event: events.AttemptDue) -> None:
@@ -263,6 +272,9 @@ class Player:
         events.Learnt: _family_news,
         events.Replied: _request,
         events.RequestFailed: _request,
+        events.RequestDue: _request_due,
+        events.QuotaSpent: _quota_refusal,
+        events.QuotaUnchecked: _quota_refusal,
         events.Interrupted: _interrupted,
         events.HostEnded: _host_ended,
         events.TurnOpened: _turn_opened,
@@ -282,6 +294,8 @@ class Player:
 
 
 def _ends_turn(event: events.Event) -> bool:
+    if type(event) is events.RunResumed:  # a quota has paused it in mid-turn
+        return True
     return type(event) is events.TurnEnded or (type(event) is events.Interrupted and not event.call_id)
 
 

@@ -10,7 +10,7 @@ from policyloop.session import ENDINGS, Decision, Price, Signature, State, Trace
 from policyloop.tooling.offline import OfflineSession, free, prices_of, signature
 from policyloop.tooling.replay.player import Player
 from policyloop.tooling.replay.recording import RecordedRun, Recording, calls_in, turns_in
-from policyloop.tooling.replay.unknowns import CUT_SHORT, settings_not_judged, without
+from policyloop.tooling.replay.unknowns import CUT_SHORT, OTHER_RUNS, settings_not_judged, without
 
 # The engine's own rules by which a policy stops a run. Its others tell of what the model or the host did.
 _POLICY_STOPS = ("model.request_failed", "model.call_as_text", "model.empty_reply", "engine.server_tool")
@@ -61,7 +61,7 @@ class Replayer:
         is_own_policy = run.revision == self.policy.revision
         unknown = recording.unknown | self._missing_context(started.context)
         if not is_own_policy:
-            unknown |= recording.unknown_to_others
+            unknown |= recording.unknown_to_others | {OTHER_RUNS}
         price = None if "run.cost_usd" in unknown else self._price(configured.request)
         if price is None:
             unknown |= {"run.cost_usd"}

@@ -11,13 +11,14 @@ import msgspec
 from policyloop.cel import TRUSTED, CelError, Program
 from policyloop.cel.errors import fault
 from policyloop.checks.fingerprint import value_at
-from policyloop.policy import Policy, RetryClass, Rule, Template
+from policyloop.policy import Policy, Quota, RetryClass, Rule, Template
 from policyloop.policy.model import Setting
 from policyloop.session import Bindings
 
 UNKNOWN = "(unknown)"
 CUT_SHORT = "(turns after a missing result)"
 SUB_AGENTS = "budget.shared"  # as an unknown: the run shared a budget with a parent or a sub-agent
+OTHER_RUNS = "quotas.used"  # as an unknown: what other runs would have used under this policy
 EARLIER_RESULTS = "run.history.result"
 _AGES = "run.history.age"
 DATES = frozenset({"now", _AGES})
@@ -118,11 +119,15 @@ def without(policy: Policy, unknown: frozenset[str], not_judged: set[str]) -> Po
         value = partial(each.value, f"tools.{name}", lambda seen: name != "failed_when" and seen["call"].id)
         return replace(each, value=value)
 
+    def is_known(quota: Quota) -> bool:
+        return not any(_reads(program, each) for program in quota.programs for each in unknown)
+
     lifted: dict[str, Any] = {_LIMITS[name]: None for name in _LIMITS.keys() & unknown}
     return replace(
         policy,
         context={name: value for name, value in policy.context.items() if f"context.{name}" not in unknown},
         budget=replace(policy.budget, **lifted),
+        quotas=tuple(filter(is_known, policy.quotas)),
         uses_cost=policy.uses_cost and "run.cost_usd" not in unknown,
         rules=tuple(map(rule, policy.rules)),
         retry={name: retry(each) for name, each in policy.retry.items()},
@@ -137,7 +142,7 @@ def _as_given(path: str) -> Callable[[Bindings], Any]:
     return lambda seen: value_at(seen["call"].input, path.split("."))
 
 
-def settings_not_judged(policy: Policy, unknown: frozenset[str], tools: Iterable[str]) -> set[str]:
+def settings_not_judged(policy: Policy, unknown: frozenset[str], tools: Collection[str]) -> set[str]:
     """The limits and settings whose effect on a run, which called these tools, its record does not show."""
     limits = {_LIMITS[name] for name in _LIMITS.keys() & unknown} | policy.own_budget & {"max_depth"}
     limits |= {"max_turns", "max_tool_calls", "max_total_tokens", "max_cost_usd"} if SUB_AGENTS in unknown else set()
@@ -145,6 +150,8 @@ def settings_not_judged(policy: Policy, unknown: frozenset[str], tools: Iterable
     names |= {"mcp.trust_annotations"} if policy.mcp.trust_annotations else set()
     names |= {"model.retry"} if "call.attempt" in unknown and policy.model.retry else set()
     names |= {"model.fallback"} if "call.attempt" in unknown and policy.model.fallback else set()
+    if OTHER_RUNS in unknown:
+        names |= {each.rule for each in policy.quotas if not each.counts_calls or any(map(each.applies_to, tools))}
     hidden = {"timeout", "inline", "breaker", *(["on_unknown"] if "error.outcome_unknown" in unknown else [])}
     for tool in map(policy.tool, tools):
         own = {name.partition(".")[0] for name, each in tool.settings.items() if each.place.file != policy.files[0]}
@@ -161,6 +168,7 @@ def edited(names: Iterable[str], new: Policy, old: Policy, tools: Collection[str
 def could_stop(names: Iterable[str], policy: Policy) -> list[str]:
     """Of what was not judged, the policy's stop rules and the limits that it sets itself."""
     stops = {rule.id for rule in _enforced(policy) if rule.action in ("trip", "summarize") or rule.on == "finish"}
+    stops |= {quota.rule for quota in policy.quotas if quota.on_exhausted == "trip" or not quota.counts_calls}
     return sorted({*stops, *(f"budget.{name}" for name in policy.own_budget), CUT_SHORT}.intersection(names))
 
 
@@ -195,6 +203,9 @@ def _definition(policy: Policy, name: str, tools: Collection[str]) -> object:
         return [meaning((r.on, r.action, r.tools, r.when, r.hint, r.dlq, r.labels, r.sets, r.expires)) for r in rules]
     if table == "tools":
         return {tool: of_tool(tool) for tool in tools}
+    if table == "quotas":
+        quotas = [quota for quota in policy.quotas if quota.name == key]
+        return [meaning((q.limits, q.per, q.tools, q.key, q.amount, q.on_exhausted)) for q in quotas]
     if table == "retry":
         return meaning(policy.retry.get(key))
     value, budget = meaning(getattr(getattr(policy, table), key)), policy.budget
