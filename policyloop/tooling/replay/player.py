@@ -177,8 +177,8 @@ class Player:
         """In our own loop an answer needs its question. A framework may have asked of its own accord."""
         call = self._state.calls.get(event.call_id)
         if call is None:
-            return
-        if call.question or self._state.run.scope != "loop":
+            self._session.record(event)  # which counts only if a quota on requests has asked
+        elif call.question or self._state.run.scope != "loop":
             shown = call.question or self._session.question(call) or call
             self._session.record(replace(event, digest=shown.digest))
         elif event.input is not None:
