@@ -4,6 +4,7 @@ Only the store knows what other runs have used. So the core names the shares, th
 a refusal comes back as `QuotaSpent` or `QuotaUnchecked`. `spending.py` has the part that is about requests.
 """
 
+import math
 import zlib
 
 from policyloop.cel import CelError, Program
@@ -112,7 +113,9 @@ def on_spent(ev: Evaluation, event: QuotaSpent) -> None:
     share, seconds = refused
     account, reason = share.account, reason_for(share)
     wait = wait_for(ev, share, seconds, 0.0)
-    if account.on_exhausted == "wait" and wait is not None:
+    # A host that shows only its calls has no `max_duration` by default, and would be kept waiting for days.
+    longest = ev.setup.policy_of(call.tool).timeout if ev.run.scope == "calls" else math.inf
+    if account.on_exhausted == "wait" and wait is not None and wait <= longest:
         ev.add(Postpone(call.id, wait))
         ev.decide("retry", account.rule, f"{reason} The call waits.", call, attempt=0, wait=wait)
     elif account.on_exhausted == "ask" and _can_ask(ev, call):

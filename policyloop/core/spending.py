@@ -78,7 +78,7 @@ def _estimates(ev: Evaluation, accounts: list[Account], use_id: str) -> list[Sha
     reply = Charge(model, output=request.get("max_tokens") or _REPLY_TOKENS)
     shares = []
     for account in accounts:
-        amount = _cost(ev, account, [prompt])
+        amount = max(_cost(ev, account, [prompt]), 1)  # or a model that is free would pass a quota that is spent
         spare = min(_cost(ev, account, [reply]), int(account.cap * _REPLY_SHARE), max(account.cap - amount, 0))
         seconds = min(account.per, budget.time_left(ev), _LONGEST_REQUEST)
         shares.append(Share(account, use_id, amount, spare, seconds))

@@ -151,9 +151,8 @@ class Limiter:
         if isinstance(problem, LeaseLost) or not isinstance(problem, StoreError) or (call and call.status != "running"):
             return
         if shares:
-            session.record(
-                events.QuotaUnchecked(session.now(), session.setup.scrub(f"{problem}."), call.id if call else "")
-            )
+            reason = session.setup.scrub(f"{problem}.")
+            session.record(events.QuotaUnchecked(session.now(), reason, call.id if call else ""))
         elif call and self._breakers and (breaker := self._breaker_of(call)):
             if not with_journal:  # which has warned
                 self._warn_once(f"the store failed, so this engine's own breakers stand in: {problem}")
@@ -195,18 +194,19 @@ class Limiter:
         breaker = self._breaker_of(call) if call and self._breakers else None
         for _ in range(_TRIES):
             at = self._time_in(store)
-            gate = (
-                [(call.breaker_key, [breakers.pass_through(call.breaker_key, breaker, at)])] if call and breaker else []
-            )
-            taking = [(share.account.id, quotas.take(share, at)) for share in shares]
+            changes = self._sweeps(store, shares, at)
+            changes += [(share.account.id, quotas.take(share, at)) for share in shares]
+            if call and breaker:
+                changes.append((call.breaker_key, [breakers.pass_through(call.breaker_key, breaker, at)]))
             try:
-                self._send(store, save, [*self._sweeps(store, shares, at), *taking, *gate], at)
+                self._send(store, save, changes, at)
                 return
             except Conflict:
                 if shares and quotas.is_taken(store.database, shares[0]):
                     return  # an earlier commit went through, and its answer was lost
             # The refusal has undone what was owed too, and uses that have left the window may still count.
-            self._send(store, store.database.batch, [(s.account.id, quotas.sweep(s.account, at)) for s in shares], at)
+            sweeps = [(share.account.id, quotas.sweep(share.account, at)) for share in shares]
+            self._send(store, store.database.batch, sweeps, at)
             self._explain(store, shares, call, breaker)
         if shares:
             raise _spent([Shortfall(share.account.quota, share.account.limit, 0.0) for share in shares], call)

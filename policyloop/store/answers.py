@@ -166,6 +166,8 @@ def _chosen(letter_id: str, tools: dict[str, str], call_ids: Collection[str]) ->
 
 
 def _check_input(letter: Letter, tool: str, input: Json) -> None:
+    if not tool:
+        raise CannotAnswer("the question is about a quota and no call, so it has no input to edit")
     schema = next((each.get("input_schema") for each in letter["tools"] if each.get("name") == tool), None)
     violations = InputSchema(schema).check(input)[1] if schema else []
     if violations:

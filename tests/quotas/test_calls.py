@@ -233,6 +233,13 @@ def test_the_proxy_counts_and_gives_back():
     assert (bank.paid, decisions[-1], used()) == ([0, 1, 2], "feedback quotas.q", [2])
 
 
+@pytest.mark.parametrize(("per", "paid"), [("1m", [0, 1]), ("1d", [0])])
+def test_the_proxy_waits_no_longer_than_the_tools_timeout(per, paid):
+    bank = Bank()
+    through_proxy(engine_for(quota(per=per, max_calls=1, on_exhausted="wait")), [refund(0), refund(1)], bank.tools)
+    assert bank.paid == paid
+
+
 @in_loop
 async def test_the_proxy_warns_of_a_quota_that_it_cannot_keep():
     async with hosting(engine_for(quota(max_runs=2)), Bank().tools) as host:

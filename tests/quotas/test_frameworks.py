@@ -5,9 +5,9 @@ import asyncio
 import pytest
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command
-from pydantic_ai import DeferredToolRequests, DeferredToolResults
+from pydantic_ai import DeferredToolRequests, DeferredToolResults, ExternalToolset, ToolDefinition
 
-from policyloop import ToolError
+from policyloop import PolicyError, ToolError
 from policyloop.testing import ScriptedModel
 from tests.quotas.helpers import Bank, costing, quota, refund, used
 from tests.support import surfaces
@@ -26,6 +26,16 @@ def test_every_loop_counts_calls_and_tokens(loop):
     assert (bank.paid, decided(outcome)[-2], used("tokens")) == ([1, 2], ("feedback", "quotas.calls"), [8900])
     model = ScriptedModel([])
     assert (loop(engine, model, bank.tools, None).rule, model.requests) == ("quotas.tokens", [])
+
+
+def test_a_quota_on_a_tool_that_the_caller_runs_is_an_error():
+    options = {
+        "toolsets": [ExternalToolset([ToolDefinition(name="refund")])],
+        "output_type": [str, DeferredToolRequests],
+    }
+    agent = surfaces.pydantic_agent(engine_for(quota(max_calls=1)), ScriptedModel([refund()]), [], **options)
+    with pytest.raises(PolicyError, match="a quota cannot count refund"):
+        asyncio.run(agent.run("Refund it."))
 
 
 def pydantic_ai(engine, model, tools, answer):

@@ -71,6 +71,7 @@ def test_a_question_is_answered_from_the_command_line(dlq):
     engine, run = spent_engine("ask"), Driver()
     letter_id = run([], engine=engine).state["id"]
     assert "quotas.q" in dlq("show", letter_id).output
+    dlq("approve", letter_id, "--input={}", code=1)
     dlq("approve", letter_id)
     assert run.resume(letter_id, ["Done."], engine=engine).status == "completed"
 
@@ -150,6 +151,16 @@ def test_each_message_of_a_chat_is_a_run(store):
     assert [each.status for each in outcomes] == ["completed"] * 3 + ["tripped"]
     engine.shared.clock.advance(3600)
     assert engine.chat("ticket").resume(client, tools=[]).status == "completed"
+
+
+@pytest.mark.parametrize("on_exhausted", ["feedback", "ask", "trip"])
+def test_a_chat_goes_on_after_a_message_that_was_refused(on_exhausted):
+    engine, model = spent_engine(on_exhausted), ScriptedModel(["Both are done."])
+    chat, options = engine.chat("ticket"), {"model": MODEL, "max_tokens": 1024}
+    assert chat.send(model.client(), "The first.", **options).rule == "quotas.q"
+    engine.shared.clock.advance(60)
+    assert (chat.send(model.client(), "The second.", **options).status, chat.pending) == ("completed", [])
+    assert "The first." in json.dumps(model.requests)
 
 
 def test_a_key_that_cannot_be_evaluated_trips():
