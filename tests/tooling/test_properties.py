@@ -16,7 +16,7 @@ def test_replay_equals_the_live_run():
     decisions = [each for letter in letters for each in letter["decisions"]]
     assert {each["action"] for each in decisions} == set(get_args(Action)) - {
         "continue"
-    }  # which only the proxy decides
+    }  # only a shadow policy says so
     engine = {f"engine.{name}" for name in ("denied", "cancelled", "unknown_write", "repeated_write")}
     assert {each["rule"] for each in decisions} >= {*engine, "budget.max_turns", "model.summary_failed"}
     assert {letter["run"].get("scope", "loop") for letter in letters} == {"loop", "framework"}
