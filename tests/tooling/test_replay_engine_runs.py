@@ -213,3 +213,29 @@ def test_a_letter_of_format_1_that_was_resumed_is_replayed_as_a_history():
     outcome = Driver().resume(letter, ["Please check."], Till().tools, engine=engine)
     run, *_ = replayed(engine.policy, outcome.state)
     assert (run.rule, "budget.max_duration" in run.not_judged) == (letter["rule"], True)
+
+
+def test_an_attempt_that_is_not_made_takes_no_time():
+    def slow():
+        engine.shared.clock.advance(50)
+        raise ToolError("Busy.", status=429, retry_after=20)
+
+    engine = engine_for('tools.slow.effect = "read"')
+    outcome = Driver()([call("slow"), "Done."], [slow], engine=engine)
+    for policy, status in [
+        ('tools.slow.effect = "read"', "summarized"),
+        ('tools.slow = { effect = "read", retry = [] }', "completed"),
+        (rule("tool_call", "feedback") + rule("turn", "trip", "run.elapsed > duration('1s')", "late"), "completed"),
+    ]:
+        [run] = replayed(engine_for(f'budget.max_duration = "100s"\n{policy}').policy, outcome.state)
+        assert run.status == status
+
+
+def test_reads_that_become_writes_run_one_after_another():
+    def pay(order: int):
+        raise TimeoutError
+
+    calls = [call("pay", {"order": 1}), call("pay", {"order": 2})]
+    outcome = Driver()([calls, "Done."], [pay], 'tools.pay = { effect = "read", retry = [] }')
+    [run] = replayed(engine_for().policy, outcome.state)
+    assert decided(run) == ["feedback engine.unknown_write", "skip engine.unknown_write"]

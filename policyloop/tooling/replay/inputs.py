@@ -77,7 +77,8 @@ def replay(
                     yield Run(source, recording.id, number if len(recording.runs) > 1 else 0, under)
             except (ValueError, StoreError) as error:
                 yield Unreadable(source, "; ".join(str(error).splitlines()))
-            except (LookupError, TypeError, AttributeError) as error:  # a letter's inner parts are not checked
+            # A letter's inner parts are not checked.
+            except (LookupError, TypeError, AttributeError, AssertionError, ArithmeticError) as error:
                 yield Unreadable(source, f"is damaged: {type(error).__name__}: {error}")
 
 

@@ -15,9 +15,8 @@ from policyloop.checks.content import Json
 from policyloop.checks.fault import Fault
 from policyloop.session import Call, Decision, events
 from policyloop.tooling.offline import OfflineSession
+from policyloop.tooling.replay.order import Times, ends_turn, in_order
 from policyloop.tooling.replay.recording import turn_of
-
-_ATTEMPTS = (events.AttemptDue, events.Returned, events.Raised)
 
 
 class Player:
@@ -34,14 +33,16 @@ class Player:
         self._edited: set[str] = set()  # the calls whose recorded attempts had an input that nobody gives now
         self._unmade: set[str] = set()  # the calls whose recorded attempt is being passed over
         self._opened = events.TurnOpened(0.0)  # of the turn that is open
-        self._is_arranged = False
-        self._latest = self._last_due = 0.0
+        self._times = Times()
+        self._is_arranged = False  # the open turn's events are in the order that this policy gives them
+        self._is_stopped = False
 
     def play(self, recorded: list[events.Event]) -> None:
         self._play(recorded)
         # The record ends in a pause that this policy does not make. It may still refuse the calls.
-        if self._opened is recorded[-1] and self._state.run.scope == "loop" and not self._is_paused:
-            self._play(turn_of(self._latest, list(self._state.calls)))
+        is_left_open = type(recorded[-1]) is events.TurnOpened and self._state.run.scope == "loop"
+        if is_left_open and not self._is_paused and not self._is_stopped:
+            self._play(turn_of(recorded[-1].at, list(self._state.calls)))
 
     def _play(self, recorded: Iterable[events.Event]) -> None:
         queue, clock = self._queue, self._session.clock
@@ -53,12 +54,8 @@ class Player:
                 queue.appendleft(event)
                 self._begin_calls()
                 continue
-            # Events that have been put in another order must not turn the clock back. Only attempts overlap.
-            earliest = self._last_due if kind in _ATTEMPTS else self._latest
-            if event.at < earliest:
-                event = replace(event, at=earliest)
+            event = self._times.next(event)
             clock.at = event.at
-            self._latest = max(self._latest, event.at)
             handler = self._HANDLERS.get(kind)
             if handler:
                 handler(self, event)
@@ -67,6 +64,12 @@ class Player:
 
     def _stop(self) -> None:
         self._queue.clear()
+        self._is_stopped = True
+
+    def _pass_over(self) -> None:
+        """An attempt that is not made takes no time, unless the run is waiting for another."""
+        if not any(call.status == "running" or call.retry_in is not None for call in self._state.calls.values()):
+            self._times.take_back()
 
     @property
     def _is_paused(self) -> bool:
@@ -90,9 +93,8 @@ class Player:
         """A question that is still open counts as approved in time, unless the record let it lapse."""
         for question in self._state.questions:
             is_late = question.expires_at is not None and event.at >= question.expires_at
-            if not is_late or any(
-                type(each) is events.AttemptDue and each.call_id == question.id for each in self._queue
-            ):
+            attempted = (each.call_id for each in self._queue if type(each) is events.AttemptDue)
+            if not is_late or question.id in attempted:
                 self._session.answered(question.id, True, question.digest, given_at=0.0)
         self._session.record(event)
 
@@ -101,6 +103,8 @@ class Player:
         is_from_parent = isinstance(event, events.Learnt) and any(past.is_inherited for past in event.calls)
         if is_from_parent or not self._unmade or any(map(self._is_running, self._state.calls)):
             self._session.record(event)
+        else:
+            self._pass_over()
 
     def _request(self, event: events.Replied | events.RequestFailed) -> None:
         run = self._state.run
@@ -156,9 +160,9 @@ class Player:
             self._session.record(replace(self._opened, at=now))
         if len(self._state.calls) > 1:
             turn = []
-            while self._queue and not _ends_turn(self._queue[0]):
+            while self._queue and not ends_turn(self._queue[0]):
                 turn.append(self._queue.popleft())
-            self._queue.extendleft(reversed(_in_order(turn, self._state.batches())))
+            self._queue.extendleft(reversed(in_order(turn, self._state.batches())))
 
     def _turn_ended(self, event: events.TurnEnded) -> None:
         self._unmade.clear()
@@ -184,10 +188,6 @@ class Player:
         elif event.input is not None:
             self._edited.add(call.id)
 
-    def _call_due(self, event: events.CallDue) -> None:
-        self._last_due = event.at
-        self._session.record(event)
-
     def _approve_for_host(self, call: Call) -> None:
         """The host would have asked a person about a call that it went on with."""
         question = call.question
@@ -210,6 +210,8 @@ class Player:
             self._approve_for_host(call)
         if call and call.may_begin and call.id not in self._edited:
             self._session.record(event)
+        else:
+            self._pass_over()
         if not self._is_running(event.call_id):
             self._unmade.add(event.call_id)
 
@@ -225,6 +227,7 @@ class Player:
     def _returned(self, event: events.Returned) -> None:
         self._unmade.discard(event.call_id)
         if not self._is_running(event.call_id):
+            self._pass_over()
             return
         if event.matched is not None and not self._is_own_policy:
             policy = self._session.setup.policy_of(self._state.calls[event.call_id].tool)
@@ -237,6 +240,7 @@ class Player:
     def _raised(self, event: events.Raised) -> None:
         self._unmade.discard(event.call_id)
         if not self._is_running(event.call_id):
+            self._pass_over()
             return
         call, error = self._state.calls[event.call_id], event.error
         # With no exception, it may have been a result that `failed_when` took for a failure.
@@ -281,7 +285,6 @@ class Player:
         events.TurnEnded: _turn_ended,
         events.CallAdded: _call_added,
         events.Answered: _answered,
-        events.CallDue: _call_due,
         events.BreakerOpen: _breaker_open,
         events.AttemptDue: _attempt_due,
         events.TwinFound: _if_admitted,
@@ -291,31 +294,6 @@ class Player:
         events.CallEnded: _call_ended,
         events.HostAnswered: _host_answered,
     }
-
-
-def _ends_turn(event: events.Event) -> bool:
-    if type(event) is events.RunResumed:  # a quota has paused it in mid-turn
-        return True
-    return type(event) is events.TurnEnded or (type(event) is events.Interrupted and not event.call_id)
-
-
-def _in_order(turn: list[events.Event], batches: list[list[Call]]) -> list[events.Event]:
-    """Batch by batch: its calls fall due, make their attempts, and end. Any other event stays before its successor."""
-    batch_of = {call.id: number for number, batch in enumerate(batches) for call in batch}
-    begun: set[str] = set()
-    keys: list[tuple[int, int]] = []
-    for index, event in enumerate(turn):
-        call_id = getattr(event, "call_id", "")
-        if call_id not in batch_of:
-            continue
-        if type(event) in (events.CallDue, events.BreakerOpen, events.Answered) and call_id not in begun:
-            phase = 0
-        else:
-            phase = 2 if type(event) is events.CallEnded else 1
-            begun.add(call_id)
-        keys += [(batch_of[call_id], phase)] * (index + 1 - len(keys))
-    keys += [(len(batches), 0)] * (len(turn) - len(keys))
-    return [turn[index] for index in sorted(range(len(turn)), key=keys.__getitem__)]
 
 
 def _fault(event: events.Raised) -> Fault:
