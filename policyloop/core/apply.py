@@ -73,6 +73,9 @@ def _run_resumed(state: State, event: events.RunResumed) -> None:
     if state.target and state.memory.to_check:
         run.unchecked_letter_id = state.letter_id
     run.target = state.target or run.target
+    for call in state.calls.values():  # as a letter has them, so that a stored chat and a letter go on alike
+        run.decisions += call.decisions
+        call.decisions = []
     run.resumed_from = run.ending
     run.ending = run.text = None
     run.wants_summary = run.has_acted = run.is_abandoned = False

@@ -80,6 +80,7 @@ MORE_SETTINGS = [
     "recovery.checkpoints = true",
     'model = { retry = [], fallback = ["claude-haiku-5-5"] }',
     'approvals.expires = "1m"',
+    "tools.pay.fingerprint.key = 'call.input.absent'",
 ]
 MORE_RULES = [
     rule("tool_call", "feedback", "run.history.exists(c, c.ok && c.age < duration('1s'))", id="soon", tools=["pay"]),
@@ -89,6 +90,13 @@ MORE_RULES = [
     rule("tool_result", "trip", "result.json.error == 'no'", id="unsure", tools=["get_job"]),
     rule("turn", "summarize", "run.cost_usd > 0.05 || run.context_tokens > 2400", id="dear"),
     rule("turn", "trip", "run.elapsed > duration('18s')", id="slow"),
+]
+QUOTAS = [
+    *(
+        f'tools = ["pay", "look"]\nmax_calls = 2\non_exhausted = "{each}"'
+        for each in ("feedback", "wait", "ask", "trip")
+    ),
+    *(f'max_total_tokens = 6000\non_exhausted = "{each}"' for each in ("wait", "ask", "trip")),
 ]
 FAULTS = [
     lambda: ToolError("Down.", status=503),
@@ -137,6 +145,8 @@ class Conversation:
     def __init__(self, seed):
         self.rng = random.Random(seed)
         self.policy_text = random_policy(self.rng)
+        if self.rng.random() < 0.15:
+            self.policy_text += f'\n[quotas.q{seed}]\nper = "1m"\n{self.rng.choice(QUOTAS)}'
         self.engine = engine_for(self.policy_text)
         self.chat_id = f"chat-{seed}"
         self.letters = []
@@ -196,7 +206,8 @@ class Conversation:
     def _resumption(self, letter):
         self.engine.shared.clock.advance(self.rng.choice([0, 0, 3600, 3600, 8 * 86400]))
         pending = letter["pending"]["calls"] if letter["pending"] else ()
-        approvals = {each["id"]: self.rng.choice(ANSWERS) for each in pending if self.rng.random() < 0.9}
+        answered = [each for each in pending if self.rng.random() < 0.9]
+        approvals = {each["id"]: self.rng.choice(ANSWERS if each["tool"] else [True, False]) for each in answered}
         grant = self.rng.choice([None, {"max_turns": 3, "max_duration": 40}])
         return {"tools": self.tools, "on_event": self.hear, "approvals": approvals, "grant": grant}
 

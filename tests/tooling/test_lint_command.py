@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 import tomllib
@@ -18,6 +19,7 @@ from policyloop.policy.layers import BUILTINS
 from policyloop.policy.variables import Repeats, RunFacts
 from policyloop.tooling.lint.rules import dead_rules
 from tests.support.policies import EVERY_KEY, rule
+from tests.tooling.invoke import ROOT
 
 UNUSED = 'version = 1\nhints.spare = "é"\n'
 
@@ -156,7 +158,10 @@ def test_lint_needs_no_sdk_and_no_environment():
 
 def test_the_schema_takes_good_policies_and_refuses_bad_ones():
     validator = jsonschema_rs.validator_for(json.loads(run("schema").output))
-    for text in [EVERY_KEY, 'extends = "a.toml"', *(path.read_text() for path in BUILTINS.values())]:
+    files = [*BUILTINS.values(), *(path for path in (ROOT / "policies").glob("*.toml") if ".test" not in path.suffixes)]
+    recipes = re.findall(r"^```toml\n(.*?)^```", (ROOT / "docs" / "recipes.md").read_text("utf-8"), re.M | re.S)
+    assert recipes
+    for text in [EVERY_KEY, 'extends = "a.toml"', *(path.read_text("utf-8") for path in files), *recipes]:
         validator.validate(tomllib.loads(text))
     for text in [
         "budgte = {}",
@@ -164,6 +169,9 @@ def test_the_schema_takes_good_policies_and_refuses_bad_ones():
         'tools.a.timeout = "5"',
         'rules = [{ on = "never" }]',
         'context.a.type = "text"',
+        'tools.a.on_repeat = "warn"',
+        'rules = [{ mode = "dry-run" }]',
+        "writes.prose_words = 0",
     ]:
         assert not validator.is_valid(tomllib.loads("version = 1\n" + text))
 

@@ -239,3 +239,11 @@ def test_reads_that_become_writes_run_one_after_another():
     outcome = Driver()([calls, "Done."], [pay], 'tools.pay = { effect = "read", retry = [] }')
     [run] = replayed(engine_for().policy, outcome.state)
     assert decided(run) == ["feedback engine.unknown_write", "skip engine.unknown_write"]
+
+
+def test_what_was_decided_before_a_pause_is_replayed_too():
+    policy = "tools.pay.fingerprint.key = 'call.input.absent'\n" + rule("tool_call", "ask")
+    run, tools = Driver(), [Tool(lambda: "ok", "pay")]
+    paused = run([call("pay")], tools, policy)
+    outcome = run.resume(paused.state, ["Done."], tools, engine=run.engine, approvals={paused.pending[0].id: True})
+    assert replayed(run.engine.policy, outcome.state)[0].decisions == outcome.decisions
