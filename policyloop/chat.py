@@ -93,6 +93,11 @@ class Chat:
         state = _ended(loaded)
         return self._outcome(state) if state and state.run.is_over and not loaded.is_busy else None
 
+    def outcome_of(self, key: str, *, output: Any = None) -> Outcome | None:
+        """How the message with this key ended. None if the chat has had none. Raises ChatBusy while it runs."""
+        loaded = self._load()
+        return self._outcome_for(key, loaded, output) if loaded.state and key in loaded.state.keys else None
+
     def delete(self) -> None:
         """Erase the chat and its letters. An open letter with an unknown write stays, for a person to check."""
         chats.delete(self._shared.store.database, self.id)

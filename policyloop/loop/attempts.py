@@ -3,7 +3,7 @@
 import math
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextvars import copy_context
 from dataclasses import dataclass
 from functools import partial
@@ -54,6 +54,7 @@ class Executor:
     limiter: Limiter
     slots: dict[tuple[int, str], Slots]
     deps: Any
+    above: Sequence[Journal]  # those of the runs that this one is a sub-agent of
 
     async def run_batch(self, batch: list[Call], tools: Mapping[str, Runnable]) -> None:
         admitted = [call for call in batch if self.session.admit(call)]
@@ -102,6 +103,10 @@ class Executor:
             if self.reporter.listener:
                 self.reporter.emit(AttemptStarted(call.turn, call.tool, call.id, call.attempt, copied(call.input)))
                 await self.reporter.flush()
+            if call.effect != "read":
+                await self._confirm_leases(call)
+            if call.status != "running":
+                return
         except BaseException:
             if call.attempt == 1:
                 session.defer(call)  # the tool has not been called, so nothing is in doubt
@@ -120,10 +125,19 @@ class Executor:
             except Exception as problem:
                 self.journal.report(problem, call)
 
+    async def _confirm_leases(self, call: Call) -> None:
+        """A process can be frozen after a save too, or between two attempts. So this is the last step before each."""
+        try:
+            for journal in (*self.above, self.journal):
+                if journal.may_have_lapsed:
+                    await self.runtime.blocking(journal.confirm)
+        except Exception as problem:
+            self.journal.report(problem, call)
+
     async def _invoke(self, call: Call, tool: Runnable, timeout: float, *, here: bool) -> Content | Fault:
         clock = self.runtime.clock
-        deadline = clock.now() + timeout
-        parent = Parent(self.session, call.id, lambda: deadline - clock.now(), self.limiter.stores)
+        deadline, journals = clock.now() + timeout, (self.journal, *self.above)
+        parent = Parent(self.session, call.id, lambda: deadline - clock.now(), self.limiter.stores, journals)
         context = copy_context()
         context.run(PARENT.set, parent)
         if self.reporter.tracer:

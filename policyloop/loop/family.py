@@ -15,6 +15,7 @@ from policyloop.core.rules import Evaluation
 from policyloop.core.trust import said_by_people
 
 if TYPE_CHECKING:
+    from policyloop.loop.journal import Journal
     from policyloop.loop.session import Session
     from policyloop.store import Store
 
@@ -27,6 +28,7 @@ class Parent:
     call_id: str
     time_left: Callable[[], float]
     stores: Sequence[Store] = ()  # its run's, and those of the runs above
+    journals: Sequence[Journal] = ()  # likewise
     is_over: bool = False  # then a task that the tool left behind is on its own
 
 

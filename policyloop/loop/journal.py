@@ -4,6 +4,7 @@ The methods that use the store block, and any thread may call them. They raise w
 core of it afterwards.
 """
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -15,6 +16,7 @@ from policyloop.core.serialiser import encode_entries, encode_state
 from policyloop.loop.session import Session
 from policyloop.store import Lease, LeaseLost, Letter, Store, StoreError, chats, claims, deliver_now, pages
 from policyloop.store.database import Conflict, Statement
+from policyloop.store.letter import HANDED_OVER
 from policyloop.store.rows import Header, Prepared
 from policyloop.store.triage import Filter, find, resolve
 from policyloop.store.view import end_as_dead, has_unknown_write, letter_of
@@ -49,6 +51,7 @@ class Journal:
         self._once: list[Statement] = []  # to go with the next save
         self._snapshot_page = 0  # the first page after a stored chat's snapshot
         self._has_claimed_letter = False
+        self._held_at = math.inf  # when the store was last asked, and found the run to be ours
 
     @property
     def is_in_use(self) -> bool:
@@ -115,7 +118,7 @@ class Journal:
     def save(self, before: Call | None = None, last: Sequence[Statement] = ()) -> None:
         """Save all that is new, and claim the write that is about to run. Raises Conflict if `last` is refused."""
         session, lease = self._session, self._leased()
-        state = session.state
+        state, asked_at = session.state, session.now()
         with lease.lock:
             with session.lock:
                 page = self._next_page()
@@ -136,10 +139,25 @@ class Journal:
                 if twin is None:  # it has been given up since
                     twin = claims.Twin("running", 0, 0.0)
                 raise TwinWrite(twin) from None
+            self._held_at = asked_at
             self._once = []
             self._claims = [each for each in self._claims if each[1] not in ended]
             if before and claim:
                 self._claims.append((before, claim))
+
+    @property
+    def may_have_lapsed(self) -> bool:
+        """Whether so long has passed since the last save that the process may have been frozen, and taken for dead."""
+        if self._lease is None or self._has_failed or not self._is_leased:
+            return False
+        return self._session.now() - self._held_at > self._lease.seconds / 2
+
+    def confirm(self) -> None:
+        """Raise LeaseLost if the run has been taken over."""
+        lease, asked_at = self._leased(), self._session.now()
+        with lease.lock:
+            lease.confirm()
+        self._held_at = asked_at
 
     def report(self, problem: Exception, before: Call | None = None) -> None:
         """Tell the core why `save` failed."""
@@ -193,7 +211,8 @@ class Journal:
         is_kept = self._is_kept(letter)
         policy = self._session.policy
         target = policy.pause_target if letter["status"] == "paused" else letter["target"]
-        url = policy.targets.get(target) if is_kept and target else None
+        is_news = is_kept and letter["rule"] != HANDED_OVER  # a deploy is no cause to alert anyone
+        url = policy.targets.get(target) if is_news and target else None
         try:
             lease = self._leased()
             letter["store"] = lease.database.identity()

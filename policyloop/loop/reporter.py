@@ -20,6 +20,7 @@ from policyloop.core.decision import Decision
 from policyloop.loop.events import AttemptEnded, Event, Listener, Replied, StreamReset
 from policyloop.loop.runtime import Runtime
 from policyloop.loop.session import Session
+from policyloop.store.letter import HANDED_OVER
 
 _LEVELS = {"trip": "ERROR", "summarize": "WARNING", "truncate": "WARNING", "warn": "WARNING", "skip": "WARNING"}
 
@@ -128,7 +129,7 @@ class Reporter:
         state = self._session.state
         call = state.calls.get(decision.call_id)
         logger.opt(lazy=True).log(
-            "INFO" if is_shadow else _LEVELS.get(decision.action, "INFO"),
+            "INFO" if is_shadow or decision.rule == HANDED_OVER else _LEVELS.get(decision.action, "INFO"),
             ("shadow: " if is_shadow else "") + "{action} by {rule} in turn {turn} of {run_id}",
             shadow=lambda: is_shadow,
             run_id=lambda: state.run.id,

@@ -117,8 +117,9 @@ class Runner:
         self.journal = Journal(shared.store, self.session, self.reporter.warn, is_leased=is_leased)
         stores = (shared.store, *(parent.stores if parent else ()))
         self.limiter = Limiter(stores, self.session, self.journal, breakers, runtime.clock, self.reporter.warn)
+        above = parent.journals if parent else ()
         self.executor = Executor(
-            self.session, runtime, self.reporter, self.journal, self.limiter, shared.slots, host.deps
+            self.session, runtime, self.reporter, self.journal, self.limiter, shared.slots, host.deps, above
         )
         self._needs_prices = policy.uses_cost or bool(parent and parent.session.state.run.counts_dollars)
         if shared.telemetry:

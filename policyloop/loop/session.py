@@ -49,6 +49,7 @@ from policyloop.loop.clock import Clock
 from policyloop.loop.family import Parent, ParentLink
 from policyloop.policy import Policy
 from policyloop.policy.variables import Effect
+from policyloop.store.letter import HANDED_OVER
 
 if TYPE_CHECKING:
     from policyloop.loop.output import Output
@@ -417,6 +418,8 @@ class Session:
             rule = "engine.interrupted"
             facts = error_facts(self.setup, classify(error, time.time()), _MAX_MODEL_ERROR_CHARS)
         reason = f"The run was ended by {type(error).__name__}."
+        if not isinstance(error, Exception) and error.args == (HANDED_OVER,):
+            rule, reason = HANDED_OVER, "Its worker was stopping, and left the run to another."
         self.record(events.Interrupted(self.now(), rule, reason, error=facts))
 
 

@@ -43,7 +43,9 @@ def load(database: Database, name: str) -> Loaded:
         state.run.letter_id,
     )
     is_busy, saved_at, has_body = found[0] if found else (False, None, True)
-    return Loaded(state, next_page, since_snapshot, bool(is_busy), None if has_body or is_busy else saved_at)
+    # A dead run has a body too, if someone began to take it over and was undone.
+    has_ended = has_body and state.run.is_over
+    return Loaded(state, next_page, since_snapshot, bool(is_busy), None if has_ended or is_busy else saved_at)
 
 
 def runs(database: Database, name: str) -> Iterator[State]:

@@ -187,6 +187,15 @@ class Lease:
         held = filter(None, (self._claimed, self._row))
         self.database.batch([(f"{_RENEW} AND lease_until > 0", (self.seconds, each, self._name)) for each in held])
 
+    def confirm(self) -> None:
+        """Renew the lease now, or raise LeaseLost."""
+        held = filter(None, (self._claimed, self._row))
+        try:
+            self.database.batch([statement for each in held for statement in self._fence(each)])
+        except Conflict:
+            self._explain(is_page_taken=False)
+            raise
+
     def _fence(self, held: str) -> list[Statement]:
         """Lock the row, and make sure that it is still ours."""
         return [(_RENEW, (self.seconds, held, self._name)), (_FAIL_IF_TAKEN, (held, self._name))]

@@ -8,6 +8,7 @@ from typing import Any, NotRequired, TypedDict, cast, get_origin
 VERSION = 2
 DEMO_POLICY = "policyloop-demo"
 PROCESS_DIED = "engine.process_died"
+HANDED_OVER = "engine.handed_over"  # as the message of a cancellation, it says that another process is to go on
 _ID = re.compile(r"[A-Za-z0-9_.:-]{1,80}")
 _LAST_DATE = 253_370_764_800  # the year 9999
 

@@ -154,9 +154,8 @@ class Prepared:
         """Give a dead run's row a body, before its chat's journal goes on. Its worker, if it wakes, has lost it."""
         is_kept = "EXISTS (SELECT 1 FROM policyloop_letters WHERE id = ? AND state <> 'purged')"
         body = f"INSERT INTO policyloop_bodies SELECT ?, ? WHERE {is_kept} ON CONFLICT (id) DO NOTHING"
-        release = (
-            "UPDATE policyloop_letters SET holder = 'detached', lease_until = 0 WHERE id = ? AND lease_until <= NOW"
-        )
+        release = "UPDATE policyloop_letters SET holder = 'detached', lease_until = 0 WHERE id = ?"
+        release += " AND lease_until <= NOW AND state <> 'resumed'"  # whoever resumes it may have to give it back
         return [(release, (self.id,)), (body, (self.id, self._body, self.id))]
 
 
