@@ -80,7 +80,8 @@ def _approvals(outcome: Outcome, scrubber: Scrubber) -> dict[str, bool]:
     answers = {}
     for call in outcome.pending:
         shown = json.dumps(scrubber.value(call.input))
-        answers[call.id] = click.confirm(printable(f"{call.reason}\nRun {call.tool} {shown}?"), err=True)
+        question = f"Run {call.tool} {shown}?" if call.tool else "Go on?"  # a quota on requests asks about no call
+        answers[call.id] = click.confirm(printable(f"{call.reason}\n{question}"), err=True)
     return answers
 
 
