@@ -76,12 +76,12 @@ def test_every_function_is_on_the_page():
     assert {name for name in names if not re.search(rf"[`.]{name}[`(]", page)} == set()
 
 
-def test_the_recipes_pass_the_checker():
-    section = PAGE.read_text(encoding="utf-8").split("## Recipes")[1].split("\n## ")[0]
-    recipes = re.findall(r"^// .*\n((?:[^`\n].*\n)+)", section, re.MULTILINE)
-    assert len(recipes) == section.count("\n// ") > 0
-    for recipe in recipes:
-        cel.compile(recipe, {name: cel.type_of(cls) for name, cls in VARIABLES.items()}, expect=cel.BOOL)
+def test_the_examples_pass_the_checker():
+    section = PAGE.read_text(encoding="utf-8").split("\n## ")[0]
+    examples = re.findall(r"^// .*\n((?:[^`\n].*\n)+)", section, re.MULTILINE)
+    assert len(examples) == section.count("\n// ") > 0
+    for example in examples:
+        cel.compile(example, {name: cel.type_of(cls) for name, cls in VARIABLES.items()}, expect=cel.BOOL)
 
 
 if __name__ == "__main__":

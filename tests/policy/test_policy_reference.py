@@ -10,7 +10,8 @@ DOCS = Path(__file__).parents[2] / "docs"
 
 
 def test_every_key_is_named():
-    code = re.findall(r"`([^`\n]+)`", (DOCS / "policy.md").read_text(encoding="utf-8"))
+    text = "".join((DOCS / page).read_text(encoding="utf-8") for page in ("policy.md", "quotas.md"))
+    code = re.findall(r"`([^`\n]+)`", text)
     tables = [POLICY_FILE.json_schema, *POLICY_FILE.json_schema["$defs"].values()]
     assert {key for table in tables for key in table["properties"]} <= set(re.findall(r"\w+", " ".join(code)))
 
