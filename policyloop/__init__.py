@@ -1,9 +1,8 @@
 """Run Claude tool-use loops under a declarative policy."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
-
-from loguru import logger
 
 if TYPE_CHECKING:
     from policyloop.checks.fault import ToolError
@@ -55,7 +54,8 @@ _HOMES = {
 }
 _MODULES = {"cel": "cel", "events": "loop.events", "testing": "testing"}
 
-logger.disable(__name__)
+if "loguru" in sys.modules:  # silence it now, so that whatever its user enables next stays enabled
+    import_module(f"{__name__}.log")
 
 if not TYPE_CHECKING:
 

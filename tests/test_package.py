@@ -5,6 +5,8 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
+
 import policyloop
 
 ROOT = Path(__file__).parents[1]
@@ -57,6 +59,31 @@ def test_an_engine_loads_neither_the_sdk_nor_an_extra():
         *("phonenumbers", "stdnum", "sqlglot", "policyloop.cel.sql", "policyloop.cel.shell.grammar"),
     }
     assert heavy.isdisjoint(loaded)
+
+
+def test_importing_the_package_loads_nothing_else_and_loading_a_policy_no_logger():
+    program = "import sys; before = set(sys.modules); import policyloop; print(*set(sys.modules) - before)"
+    assert {name.partition(".")[0] for name in python("-c", program).split()} - sys.stdlib_module_names == {
+        "policyloop"
+    }
+    assert "loguru" not in python("-c", "import sys, policyloop.policy; print(*sys.modules)").split()
+
+
+@pytest.mark.parametrize("first", ["import policyloop", "import loguru, policyloop", "from policyloop import Engine"])
+def test_the_log_is_silent_until_it_is_enabled_whatever_is_imported_first(first):
+    program = f"""
+import sys; {first}
+from loguru import logger
+logger.add(sys.stdout)
+if sys.argv[1:]:
+    logger.enable("policyloop")
+from policyloop import Engine
+session = Engine().session("chat")
+session.start("Hello.")
+session.finish("Hello.")
+"""
+    assert python("-c", program) == ""
+    assert "complete by model.end_turn" in python("-c", program, "enabled")
 
 
 def test_a_wheel_runs_the_demo_outside_the_checkout(tmp_path):

@@ -4,9 +4,8 @@ import warnings
 from collections.abc import Collection
 from functools import lru_cache
 
-from loguru import logger
-
 from policyloop.cel.spelling import closest
+from policyloop.log import logger
 from policyloop.policy import Policy, globs
 
 

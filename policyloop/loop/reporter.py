@@ -9,14 +9,13 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import Context, copy_context
 from typing import Protocol
 
-from loguru import logger
-
 from policyloop.checks.content import text_of
 from policyloop.checks.scrub import Scrubber
 from policyloop.core import events as core_events
 from policyloop.core.call import Call
 from policyloop.core.changes import Change, Decided, Fail, Shadowed, Succeed, Take
 from policyloop.core.decision import Decision
+from policyloop.log import logger
 from policyloop.loop.events import AttemptEnded, Event, Listener, Replied, StreamReset
 from policyloop.loop.runtime import Runtime
 from policyloop.loop.session import Session

@@ -11,8 +11,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from loguru import logger
-
 from policyloop.policy.findings import PolicyError
 from policyloop.policy.layers import Layers, baselines
 from policyloop.policy.loader import build
@@ -76,6 +74,8 @@ class Watcher:
         threading.Thread(target=_keep_polling, args=arguments, name="policyloop-watch", daemon=True).start()
 
     def _reload(self) -> None:
+        from policyloop.log import logger  # not at the top, since every command imports this module
+
         layers = Layers(self._baselines)
         try:
             layers.add_file(self._name)

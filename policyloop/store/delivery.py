@@ -10,8 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 
-from loguru import logger
-
+from policyloop.log import logger
 from policyloop.store.database import Database, escape
 from policyloop.store.errors import StoreError
 from policyloop.store.rows import load

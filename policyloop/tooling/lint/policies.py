@@ -14,7 +14,6 @@ from policyloop.policy.layers import DEFAULT, Layers, baselines
 from policyloop.policy.loader import assemble
 from policyloop.policy.source import Place, Source
 from policyloop.policy.targets import SECRET
-from policyloop.store import check_target
 from policyloop.tooling.known_tools import KnownTools
 from policyloop.tooling.lint.labels import labels_given, unknown_labels
 from policyloop.tooling.lint.names import unknown_tools
@@ -100,6 +99,8 @@ def _bad_targets(draft: Draft) -> Iterator[Finding]:
         setting, secret, pauses = table.get("url"), table.get("secret"), table.get("pauses")
         if setting is None:
             continue
+        from policyloop.store import check_target  # slow to import, and most policies have no target
+
         url = _VARIABLE_LOGIN.sub("://login@", setting.value)
         if secret:
             url += SECRET + (_ANY_SECRET if "${" in secret.value else secret.value)
