@@ -112,7 +112,7 @@ def on_call_due(ev: Evaluation, event: CallDue) -> None:
     if verdict and verdict.action == "ask" and not _is_approved(call, verdict):
         if ev.run.scope != "loop":
             _ask(ev, rewritten, verdict)
-            if ev.run.scope == "calls":  # a framework's questions are recorded if it does pause
+            if ev.run.scope != "framework":  # whose questions are recorded if it does pause
                 ev.decide("ask", verdict.rule, verdict.reason, call, may_end=False)
             return
         verdict = Verdict("feedback", verdict.rule, _TOO_LATE_TO_ASK)  # it came up only once the turn had begun

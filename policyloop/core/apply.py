@@ -23,7 +23,7 @@ def apply(state: State, event: events.Event, decided: Sequence[Change]) -> None:
     run = state.run
     state.at = event.at
     run.seconds = round(event.at - run.began, 6)
-    if run.scope != "calls" and type(event) is not events.Configured:
+    if run.scope in ("loop", "framework") and type(event) is not events.Configured:
         run.trace.append(traced(state, event, decided))
     for change in decided:
         _CHANGES[type(change)](state, change)
@@ -44,11 +44,13 @@ def _configured(state: State, event: events.Configured) -> None:
 
 
 def _run_started(state: State, event: events.RunStarted) -> None:
-    if event.scope != "calls":  # there a run begins with a call, and others may be under way
+    if event.scope == "hooks":
+        state.memory.to_check = []  # the last run's letter has them
+    elif event.scope != "calls":  # there a run begins with a call, and others may be under way
         state.memory.hear_user()
         state.reply = None  # a pause that nobody answered
         state.calls = {}
-    if event.key:
+    if event.key and event.scope != "hooks":
         state.keys.add(event.key)
     state.run = Run(
         id=event.run_id,
@@ -90,6 +92,10 @@ def _run_resumed(state: State, event: events.RunResumed) -> None:
     run.began = event.at - run.seconds
     for name, amount in event.grant.items():
         run.grant[name] = run.grant.get(name, 0) + amount
+
+
+def _revised(state: State, event: events.Revised) -> None:
+    state.run.context = event.context
 
 
 def _inherited(state: State, event: events.Inherited) -> None:
@@ -212,6 +218,7 @@ _FACTS: dict[type, Callable[[State, Any], None]] = {
     events.Configured: _configured,
     events.RunStarted: _run_started,
     events.RunResumed: _run_resumed,
+    events.Revised: _revised,
     events.Inherited: _inherited,
     events.Learnt: _learnt,
     events.Spent: _spent,
@@ -343,7 +350,21 @@ def _forget(state: State, change: changes.Forget) -> None:
     del run.shadow_decisions[: -change.calls]
     del run.failed_calls[: -change.calls]
     if len(state.messages) > change.messages:
-        _extend(state, changes.Extend(0, state.messages[-change.messages :]))
+        _keep_latest_messages(state, change)
+
+
+def _keep_latest_messages(state: State, change: changes.Forget) -> None:
+    messages, prompts, first_message = state.messages, set(state.prompts), state.run.first_message
+    start = len(messages) - change.messages
+    if of_type("tool_result", messages[start]["content"]):
+        start -= 1
+    earlier = []
+    if change.prompts and start:  # a history must begin with a message in the user's role
+        earlier = [index for index in state.prompts if index < start][-change.prompts :] or [0]
+    kept = [*earlier, *range(start, len(messages))]
+    _extend(state, changes.Extend(0, [messages[index] for index in kept]))
+    state.prompts = [new for new, old in enumerate(kept) if old in prompts]
+    state.run.first_message = sum(old < first_message for old in kept)
 
 
 # Changes to a call.

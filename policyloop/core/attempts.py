@@ -14,13 +14,14 @@ from policyloop.checks.fault import Fault
 from policyloop.checks.fingerprint import digest, value_at
 from policyloop.checks.violation import as_text
 from policyloop.core import budget, results, turns, writes
-from policyloop.core.call import MAY_HAVE_LANDED, Call
+from policyloop.core.call import MAY_HAVE_LANDED, Answer, Call
 from policyloop.core.changes import (
     Admit,
     Begin,
     Close,
     Drop,
     Fail,
+    Hear,
     Label,
     Matched,
     Refuse,
@@ -29,7 +30,17 @@ from policyloop.core.changes import (
     Succeed,
     Withdraw,
 )
-from policyloop.core.events import AttemptDue, CallDeferred, CallDropped, CallEnded, HostAnswered, Raised, Returned
+from policyloop.core.events import (
+    AttemptDue,
+    CallDeferred,
+    CallDropped,
+    CallEnded,
+    HostAnswered,
+    HostExposed,
+    HostRefused,
+    Raised,
+    Returned,
+)
 from policyloop.core.rules import Evaluation
 from policyloop.core.setup import Bindings, Setup
 from policyloop.policy import ToolPolicy
@@ -118,6 +129,8 @@ def on_raised(ev: Evaluation, event: Raised) -> None:
     call = ev.state.calls[event.call_id]
     is_outage = event.error.kind in ("timeout", "unavailable")
     is_unknown = event.may_have_landed and call.effect == "write" and (is_outage or not call.is_likely_read)
+    if ev.run.scope == "hooks" and ev.setup.policy_of(call.tool).on_unknown == "warn":
+        is_unknown = False  # it may be run again anyway, and each command that timed out would leave a letter
     error = replace(event.error, outcome_unknown=is_unknown)
     if error.field and not error.value:
         value = value_at(call.input, re.findall(r"[^.\[\]]+", error.field))
@@ -130,7 +143,7 @@ def on_raised(ev: Evaluation, event: Raised) -> None:
 
 def _fail(ev: Evaluation, call: Call, policy: ToolPolicy, error: ErrorFacts, advice: str) -> None:
     backoff = None
-    if policy.retry and not error.outcome_unknown:
+    if policy.retry and not error.outcome_unknown and ev.run.scope != "hooks":  # a hook cannot run a tool
         backoff = ev.backoff(policy.retry, ev.about_call(call, error=error), f"{ev.run.id}/{call.id}", call)
     if backoff is None or backoff.wait >= budget.time_left(ev):
         ev.add(Fail(call.id, error, advice))
@@ -146,7 +159,7 @@ def on_call_ended(ev: Evaluation, event: CallEnded) -> None:
         _feed_back(ev, call, call.error)
     if call.stop:
         ev.end_with(call.stop)
-    ev.add(Settle(call.id, keeps_content=ev.run.scope != "calls" or _will_be_read(ev, call)))
+    ev.add(Settle(call.id, keeps_content=ev.run.scope in ("loop", "framework") or _will_be_read(ev, call)))
 
 
 def _will_be_read(ev: Evaluation, call: Call) -> bool:
@@ -204,6 +217,26 @@ def on_call_dropped(ev: Evaluation, event: CallDropped) -> None:
         ev.add(Drop(call.id))
     if ev.run.scope == "calls":
         turns.forget_if_due(ev, call)
+
+
+def on_host_refused(ev: Evaluation, event: HostRefused) -> None:
+    call, error = ev.state.calls[event.call_id], event.error
+    ev.add(Withdraw(call.id))
+    if error.kind != "denied":
+        ev.add(Refuse(call.id, "invalid", error))
+        return
+    ev.add(Refuse(call.id, "refused", error))
+    if call.answer:  # it was let go only for the host to put our question to its user
+        ev.add(Hear(call.id, Answer(False, call.digest)))
+    ev.decide("feedback", "engine.denied", "The host or its user declined it.", call, error, attempt=0)
+
+
+def on_host_exposed(ev: Evaluation, event: HostExposed) -> None:
+    reason = (
+        "A result holds what the policy hides, and the host cannot change it. The model has not seen it, but would"
+        " with your next prompt: rewind to before this call, or clear the conversation."
+    )
+    ev.decide("trip", "engine.exposed", reason, ev.state.calls[event.call_id])
 
 
 def on_host_answered(ev: Evaluation, event: HostAnswered) -> None:

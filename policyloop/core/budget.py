@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from policyloop.core.call import Call
 from policyloop.core.changes import Govern, Price, Refuse
-from policyloop.core.events import Inherited, Spent
+from policyloop.core.events import Inherited, Scope, Spent
 from policyloop.core.limit import Limit, Measure
 from policyloop.core.rules import Evaluation
 from policyloop.core.state import Run
@@ -29,8 +29,8 @@ class Exhausted(NamedTuple):
     reason: str
 
 
-def limits_of(policy: Policy, grant: Mapping[str, float], only_calls: bool = False) -> list[Limit]:
-    """The run's own limits. A host that shows `only_calls` has no tokens, and works all day."""
+def limits_of(policy: Policy, grant: Mapping[str, float], scope: Scope = "loop") -> list[Limit]:
+    """The run's own limits."""
     budget, own = policy.budget, policy.own_budget
     # A cap on turns that the user has set covers the sub-agents. The built-in one leaves them to a wider cap.
     measures: dict[str, Measure] = {"max_turns": "tree_turns" if "max_turns" in own else "turn"}
@@ -39,7 +39,10 @@ def limits_of(policy: Policy, grant: Mapping[str, float], only_calls: bool = Fal
     limits = []
     for name, measure in (measures | _MEASURES).items():
         amount = getattr(budget, name)
-        if amount is None or (only_calls and (name not in own or measure in _SPEND)):
+        if amount is None or (measure in _SPEND and not sees_tokens(scope)):
+            continue
+        # A host that shows only its calls works all day. Under hooks, time runs on while the host waits for its user.
+        if name not in own and (scope == "calls" or (scope == "hooks" and measure == "seconds")):
             continue
         amount += grant.get(name, 0)
         if name == "max_tree_turns":
@@ -48,8 +51,12 @@ def limits_of(policy: Policy, grant: Mapping[str, float], only_calls: bool = Fal
     return limits
 
 
-def govern(ev: Evaluation, limits: list[Limit], only_calls: bool = False) -> None:
-    ev.add(Govern(ev.policy.name, ev.policy.revision, limits, ev.policy.uses_cost and not only_calls))
+def sees_tokens(scope: Scope) -> bool:
+    return scope in ("loop", "framework")
+
+
+def govern(ev: Evaluation, limits: list[Limit], scope: Scope = "loop") -> None:
+    ev.add(Govern(ev.policy.name, ev.policy.revision, limits, ev.policy.uses_cost and sees_tokens(scope)))
 
 
 def price_so_far(ev: Evaluation) -> None:

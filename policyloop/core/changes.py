@@ -266,11 +266,12 @@ class Hold(_Change, frozen=True):
 
 
 class Forget(_Change, frozen=True):
-    """For a chat with no end in sight: keep the latest `calls` reads and as many writes, none from before `since`."""
+    """For a chat with no end in sight: keep the latest `calls` of each kind, and none from before `since`."""
 
     since: float
     calls: int
     messages: int
+    prompts: int = 0  # of the user's, from before those messages
 
 
 Change = (

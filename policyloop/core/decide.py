@@ -42,6 +42,7 @@ from policyloop.core.state import State
 _DECIDERS: dict[type, Callable[[Evaluation, Any], None]] = {
     events.RunStarted: runs.on_run_started,
     events.RunResumed: runs.on_run_resumed,
+    events.Revised: runs.on_revised,
     events.RunReady: runs.on_run_ready,
     events.Recalled: recall.on_recalled,
     events.Spent: budget.on_spent,
@@ -65,6 +66,8 @@ _DECIDERS: dict[type, Callable[[Evaluation, Any], None]] = {
     events.CallDeferred: attempts.on_call_deferred,
     events.CallDropped: attempts.on_call_dropped,
     events.HostAnswered: attempts.on_host_answered,
+    events.HostRefused: attempts.on_host_refused,
+    events.HostExposed: attempts.on_host_exposed,
     events.TurnEnded: turns.on_turn_ended,
     events.HostEnded: runs.on_host_ended,
     events.Interrupted: runs.on_interrupted,

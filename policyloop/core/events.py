@@ -15,7 +15,8 @@ from policyloop.policy.variables import Effect, ErrorFacts, Repeats
 #   "loop"       we do. A question pauses the whole turn before any of its calls runs.
 #   "framework"  a host does. It brings each call on its own, and it keeps the pauses.
 #   "calls"      a host does, and shows us nothing but calls. Each is a turn, and they may overlap.
-Scope = Literal["loop", "framework", "calls"]
+#   "hooks"      a host does, and keeps the conversation. It shows us prompts, calls and answers, and we run nothing.
+Scope = Literal["loop", "framework", "calls", "hooks"]
 
 
 class _Event(Struct, frozen=True, tag=True, omit_defaults=True):
@@ -52,6 +53,12 @@ class RunResumed(_Event, frozen=True):
     letter_id: str
     context: Json
     grant: dict[str, float] = {}
+
+
+class Revised(_Event, frozen=True):
+    """The policy was edited in mid-run, and its host wants the edit to hold at once."""
+
+    context: Json
 
 
 class RunReady(_Event, frozen=True):
@@ -276,6 +283,19 @@ class HostAnswered(_Event, frozen=True):
     call: Told
 
 
+class HostRefused(_Event, frozen=True):
+    """The host did not run a call, which we may have admitted: it found it invalid, or its own user said no."""
+
+    call_id: str
+    error: ErrorFacts
+
+
+class HostExposed(_Event, frozen=True):
+    """The host is about to give the model what the policy hides of a call's result, and we cannot take it out."""
+
+    call_id: str
+
+
 class HostRedacted(_Event, frozen=True):
     """Something was hidden in what a host passed on beside the results."""
 
@@ -323,6 +343,7 @@ Event = (
     Configured
     | RunStarted
     | RunResumed
+    | Revised
     | RunReady
     | Inherited
     | Learnt
@@ -348,6 +369,8 @@ Event = (
     | CallDeferred
     | CallDropped
     | HostAnswered
+    | HostRefused
+    | HostExposed
     | HostRedacted
     | HostSaid
     | TurnEnded

@@ -1,5 +1,7 @@
 """What a chat remembers of its calls. All of it follows from the list of past calls, which sub-agents share."""
 
+from collections import Counter
+
 from msgspec import Struct, field
 from msgspec.structs import replace
 
@@ -112,18 +114,23 @@ class Memory(Struct, omit_defaults=True):
         self.unknown_writes = [past for past in self.unknown_writes if not past.is_likely_read]
 
     def latest(self, count: int, since: float) -> "Memory":
-        """With only the latest calls. Each kind is counted apart, so that no other call can push a write out."""
+        """With only the latest calls. Each tool's writes are counted apart, so that no other call can push one out."""
         kept: list[Past] = []
-        room = dict.fromkeys(("unknown", "write", "other"), count)
+        counts: Counter[tuple[str, str]] = Counter()
         for past in reversed(self.history):
-            kind = "unknown" if past.outcome_unknown else "write" if past.has_effect else "other"
-            if room[kind] and past.at > since:
-                room[kind] -= 1
+            kind = ("unknown" if past.outcome_unknown else "done", past.tool) if past.has_effect else ("other", "")
+            if counts[kind] < count and past.at > since:
+                counts[kind] += 1
                 kept.append(past)
         if len(kept) == len(self.history):
             return self
         memory = Memory.of(kept[::-1])
         memory.labels = self.labels
+        # What a user's message has cleared stays so.
+        doubted = {(past.run_id, past.id) for past in self.unknown_writes}
+        memory.unknown_writes = [past for past in memory.unknown_writes if (past.run_id, past.id) in doubted]
+        memory.to_check = [each for each in memory.to_check if each in self.to_check]
+        memory.last_write = memory.last_write and self.last_write
         memory.held = [past for past in self.held[-count:] if past.at > since]
         memory.has_redactions = self.has_redactions
         memory.claims = dict(list(self.claims.items())[-count:])  # the store keeps a claim for longer

@@ -115,7 +115,7 @@ def on_spent(ev: Evaluation, event: QuotaSpent) -> None:
     wait = wait_for(ev, share, seconds, 0.0)
     # A host that shows only its calls has no `max_duration` by default, and would be kept waiting for days.
     longest = ev.setup.policy_of(call.tool).timeout if ev.run.scope == "calls" else math.inf
-    if account.on_exhausted == "wait" and wait is not None and wait <= longest:
+    if account.on_exhausted == "wait" and wait is not None and wait <= longest and ev.run.scope != "hooks":
         ev.add(Postpone(call.id, wait))
         ev.decide("retry", account.rule, f"{reason} The call waits.", call, attempt=0, wait=wait)
     elif account.on_exhausted == "ask" and _can_ask(ev, call):
@@ -139,7 +139,7 @@ def on_unchecked(ev: Evaluation, event: QuotaUnchecked) -> None:
 def _can_ask(ev: Evaluation, call: Call) -> bool:
     if not ev.run.counts.declined.isdisjoint(call.keys):
         return False
-    if ev.run.scope == "calls":
+    if ev.run.scope in ("calls", "hooks"):
         return True
     if ev.run.scope == "framework":  # which could not tell a call's two answers apart
         return call.answer is None

@@ -5,9 +5,9 @@ from dataclasses import replace
 from policyloop.checks.content import sendable
 from policyloop.core import admission, budget, people, transcript, turns
 from policyloop.core.apply import apply_change
-from policyloop.core.changes import Abort, Change, Close, Decided, End, Extend, Instruct, Settle, Withdraw
+from policyloop.core.changes import Abort, Change, Close, Decided, End, Extend, HearUser, Instruct, Settle, Withdraw
 from policyloop.core.decision import Action, Decision
-from policyloop.core.events import HostEnded, Interrupted, RunReady, RunResumed, RunStarted
+from policyloop.core.events import HostEnded, Interrupted, Revised, RunReady, RunResumed, RunStarted
 from policyloop.core.replies import is_mistake, passes
 from policyloop.core.rules import Evaluation
 from policyloop.core.state import State
@@ -19,10 +19,11 @@ _OPENING = {"role": "user", "content": "(The latest tool calls of an MCP host. T
 
 
 def on_run_started(ev: Evaluation, event: RunStarted) -> None:
-    only_calls = event.scope == "calls"
-    budget.govern(ev, budget.limits_of(ev.policy, {}, only_calls), only_calls)
-    if only_calls:
+    budget.govern(ev, budget.limits_of(ev.policy, {}, event.scope), event.scope)
+    if event.scope == "calls":
         turns.forget(ev)
+    if event.scope == "hooks" and event.messages:  # without one, the host has gone on by itself
+        ev.add(HearUser())
     if not event.messages and not event.is_whole:
         return
     earlier = [] if event.is_whole else ev.state.messages
@@ -35,6 +36,10 @@ def on_run_started(ev: Evaluation, event: RunStarted) -> None:
             break
         same += 1
     ev.add(Extend(keep + same, messages[same:]))
+
+
+def on_revised(ev: Evaluation, event: Revised) -> None:
+    budget.govern(ev, budget.limits_of(ev.policy, ev.run.grant, ev.run.scope), ev.run.scope)
 
 
 def has_lapsed(policy: Policy, state: State, at: float) -> bool:
@@ -66,6 +71,7 @@ def on_run_resumed(ev: Evaluation, event: RunResumed) -> None:
 
 def on_run_ready(ev: Evaluation, event: RunReady) -> None:
     run, messages = ev.run, ev.state.messages
+    turns.forget_if_long(ev)
     for call in ev.state.calls.values():
         if call.question and run.scope == "loop":  # a run is not resumed while one of its questions is open
             people.expire(ev, call)

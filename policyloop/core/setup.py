@@ -46,13 +46,15 @@ class Setup:
     redact: Callable[[Content, Collection[str]], Content]  # hides these kinds of data
     trace: Trace | None = None
     places: Mapping[str, str] = field(default_factory=dict)  # `cwd` and `home`, from which paths are judged
+    effects: Mapping[str, Effect] = field(default_factory=dict)  # declared for tools that have no signature
 
     def signature(self, tool: str) -> Signature:
         return self.tools.get(tool, ANY_INPUT) if self.tools else ANY_INPUT
 
     def policy_of(self, tool: str) -> ToolPolicy:
         signature = self.signature(tool)
-        return self.policy.tool(tool, declared=signature.effect, claimed=signature.claimed_effect)
+        declared = signature.effect or self.effects.get(tool)
+        return self.policy.tool(tool, declared=declared, claimed=signature.claimed_effect)
 
     def clean(self, text: str, limit: int) -> str:
         """Error text, fit for the history. It is scrubbed before it is capped, or the cut could disguise a secret."""

@@ -41,6 +41,7 @@ class Shadow:
             return []
         try:
             self.setup.tools, self.setup.places = live.tools, live.places
+            self.setup.effects = live.effects
             found = self._follow(state, event, changes)
         except Exception as error:
             self._has_failed = True
@@ -51,7 +52,7 @@ class Shadow:
 
     def _follow(self, live: State, event: events.Event, changes: Sequence[Change]) -> list[Decision]:
         state = self._state = self._state or self._forked(live, event)
-        if isinstance(event, events.RunStarted | events.RunResumed):
+        if isinstance(event, events.RunStarted | events.RunResumed | events.Revised):
             event = replace(event, context=self._context())
         elif isinstance(event, events.Learnt):
             ev = Evaluation(self.setup, state, event.at)
@@ -81,8 +82,8 @@ class Shadow:
         run = state.run
         run.context = self._context()
         if not isinstance(event, events.RunResumed):  # which is judged by the limits that stopped the run
-            run.limits = budget.limits_of(policy, run.grant, run.scope == "calls")
-        run.counts_dollars = policy.uses_cost and run.scope != "calls"
+            run.limits = budget.limits_of(policy, run.grant, run.scope)
+        run.counts_dollars = policy.uses_cost and budget.sees_tokens(run.scope)
         if run.counts_dollars:
             run.dollars, run.priced = sum(map(self.setup.price, run.ledger)), len(run.ledger)
 

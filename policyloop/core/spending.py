@@ -65,7 +65,8 @@ def on_request_due(ev: Evaluation, event: events.RequestDue) -> None:
     use_id = digest(ev.run.letter_id, spending.requests)[:24]
     shares = [Share(each, use_id, MILLION) for each in accounts if each.limit == "max_runs" and is_new]
     shares = [share for share in shares if not share.account.levels_up]
-    shares += _estimates(ev, [account for account in accounts if account.limit != "max_runs"], use_id)
+    if budget.sees_tokens(ev.run.scope):
+        shares += _estimates(ev, [account for account in accounts if account.limit != "max_runs"], use_id)
     ev.add(Reserve(replace(spending, requests=spending.requests + 1, reserved=shares, messages=len(ev.state.messages))))
 
 
@@ -156,7 +157,7 @@ def on_spent(ev: Evaluation, event: events.QuotaSpent) -> None:
     spending = replace(spending, reserved=[], waiting_since=since)
     wait = quotas.wait_for(ev, share, seconds, ev.at - since)
     is_patient = account.on_exhausted == "wait" or (not seconds and ev.at - since < _PATIENCE)
-    if is_patient and wait is not None:
+    if is_patient and wait is not None and ev.run.scope != "hooks":  # a hook must answer at once
         ev.decide("retry", account.rule, f"{reason} The request waits.", wait=wait)
     elif account.on_exhausted == "ask" and ev.run.scope == "loop" and not account.levels_up and not ev.ending:
         facts = {"quota": account.quota, "key": account.key, "limit": account.limit}

@@ -13,6 +13,7 @@ from policyloop.policy.variables import Repeats
 REMEMBERED_CALLS = 1000
 CALLS_IN_A_LETTER = 50
 _FORGET_EVERY = 100  # calls
+_REMEMBERED_PROMPTS = 50  # under hooks
 
 _CHARS_PER_TOKEN = 4
 _BLOCK_TOKENS = 1600  # the most that an image costs
@@ -34,6 +35,7 @@ def on_turn_ended(ev: Evaluation, event: TurnEnded) -> None:
         _ask_for_summary(ev, has_results=bool(calls))
     elif ev.run.notices and calls:  # they came while the turn was paused
         ev.add(Instruct("\n\n".join(ev.run.notices), unsent=True, has_notices=True))
+    forget_if_long(ev)
 
 
 def forget(ev: Evaluation) -> None:
@@ -43,6 +45,13 @@ def forget(ev: Evaluation) -> None:
 def forget_if_due(ev: Evaluation, ended: Call) -> None:
     if ended.turn % _FORGET_EVERY == 0:
         forget(ev)
+
+
+def forget_if_long(ev: Evaluation) -> None:
+    """Under hooks the host keeps the conversation, and we keep its end."""
+    kept = 2 * CALLS_IN_A_LETTER
+    if ev.run.scope == "hooks" and len(ev.state.messages) > 2 * kept + _REMEMBERED_PROMPTS:
+        ev.add(Forget(-1.0, REMEMBERED_CALLS, kept, _REMEMBERED_PROMPTS))
 
 
 def _repeats(ev: Evaluation, calls: list[Call]) -> Repeats:

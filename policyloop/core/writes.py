@@ -119,7 +119,20 @@ def objection(ev: Evaluation, call: Call, policy: ToolPolicy) -> Objection | Non
     unknown = _unknown(ev, call, policy) if call.effect == "write" else None
     if unknown and unknown.action != "warn":
         return unknown
-    return _repeated(ev, call, policy) or unknown
+    return _repeated(ev, call, policy) or _under_way(ev, call, policy) or unknown
+
+
+def _under_way(ev: Evaluation, call: Call, policy: ToolPolicy) -> Objection | None:
+    """Under hooks we cannot make a write wait for the one before it. A call that was put to a person is theirs."""
+    is_held = policy.once or (call.effect == "write" and not call.is_likely_read and policy.on_repeat != "allow")
+    if ev.run.scope != "hooks" or not is_held:
+        return None
+    for other in ev.state.calls.values():
+        is_running = other.tool == call.tool and other.status == "running" and not other.answer
+        if is_running and is_same(ev, call, other.past(ev.run.id, ev.at), policy):
+            action = "refuse" if policy.once else policy.on_repeat
+            return Objection(action, "engine.twin_write", "The same call is under way already.", "", "")
+    return None
 
 
 def _writes_back_a_mark(ev: Evaluation, call: Call) -> bool:

@@ -24,6 +24,8 @@ from policyloop.store.view import end_as_dead, has_unknown_write, letter_of
 # A stored chat gets a new snapshot once this many pages, or this share of them, have come since the last.
 _PAGES_BETWEEN_SNAPSHOTS = 16
 _SHARE_BETWEEN_SNAPSHOTS = 1 / 32
+# A process that is behind learns of it when its page is taken, so the latest pages stay even under a snapshot.
+_PAGES_KEPT = 128
 
 
 class TwinWrite(Exception):
@@ -50,6 +52,7 @@ class Journal:
         self._claims: list[tuple[Call, Claim]] = []  # of the writes whose end the store has not heard of
         self._once: list[Statement] = []  # to go with the next save
         self._snapshot_page = 0  # the first page after a stored chat's snapshot
+        self._shortened_at = 0
         self._has_claimed_letter = False
         self._held_at = math.inf  # when the store was last asked, and found the run to be ours
 
@@ -65,8 +68,16 @@ class Journal:
     def is_latest(self) -> bool:
         """Whether nobody else has added to the stored chat since it was read."""
         lease = self._leased()
-        journal = pages.journal_of(self._session.state.name)
-        return pages.holder_of(lease.database.read, journal, lease.next_page) is None
+        return pages.next_number(lease.database.read, self._session.state.name) == lease.next_page
+
+    def shorten(self) -> None:
+        """For a stored chat that nobody replays: now and then, put a snapshot in the place of its old pages."""
+        lease, state = self._leased(), self._session.state
+        if lease.next_page // _PAGES_KEPT == self._shortened_at // _PAGES_KEPT:
+            return
+        self._shortened_at = self._snapshot_page = lease.next_page
+        snapshot = pages.snapshot(state.name, lease.next_page, encode_state(state))
+        lease.database.batch([*snapshot, pages.erase_before(state.name, lease.next_page - _PAGES_KEPT)])
 
     # Beginning.
 
@@ -75,6 +86,7 @@ class Journal:
         state, lease = self._session.state, self._leased()
         lease.continue_chat(state.name, loaded.next_page, None if loaded.state else encode_state(state))
         self._snapshot_page = loaded.next_page - loaded.pages_since_snapshot
+        self._shortened_at = loaded.next_page
         self._is_open = self._is_required = self.keeps_claims = True
         self._session.unsaved = []
         if loaded.died_at is not None:

@@ -159,9 +159,10 @@ class Session:
         scope: Scope = "loop",
         key: str = "",
         claims_writes: bool = False,
+        depth: int = 0,
     ) -> None:
         """Begin a run. Tell it what it must `recall`, and then call `ready`."""
-        run_id, depth = f"run_{secrets.token_hex(10)}", self.link.depth if self.link else 0
+        run_id, depth = f"run_{secrets.token_hex(10)}", self.link.depth if self.link else depth
         schema = self.output.schema if self.output else None
         claims_writes = claims_writes or self.link is not None
         self.record(
@@ -356,6 +357,11 @@ class Session:
         else:
             self.record(events.HostAnswered(self.now(), told))
         self.end_call(call)
+
+    def host_refused(self, call: Call, fault: Fault) -> None:
+        policy = self.setup.policy_of(call.tool)
+        error = error_facts(self.setup, fault, policy.max_result_chars, policy.redact)
+        self.record(events.HostRefused(self.now(), call.id, error))
 
     def host_said(self, content: list[Json], *, is_users: bool = True) -> None:
         self.record(events.HostSaid(self.now(), content, is_users))

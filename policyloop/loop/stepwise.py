@@ -6,28 +6,24 @@ exit between any two, and several processes may take steps at once.
 
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from policyloop.checks.classify import classify
 from policyloop.checks.content import Json, blocks_of
 from policyloop.checks.fault import Fault
 from policyloop.core.call import INTERRUPTED, Call
 from policyloop.core.decision import Decision, PendingCall
-from policyloop.loop.events import Event
-from policyloop.loop.outcome import Outcome, SpentBefore
+from policyloop.loop.outcome import Outcome
 from policyloop.loop.plain import as_sent, checked_reply, copied, plain, result_content, user_messages
 from policyloop.loop.runner import Host, Runner, Shared
-from policyloop.loop.runtime import SyncRuntime, drive
-from policyloop.loop.session import Session, new_state
+from policyloop.loop.runtime import drive
+from policyloop.loop.session import Session
 from policyloop.loop.start import tell_answer
+from policyloop.loop.steps import Steps
 from policyloop.policy import Policy
-from policyloop.store import ChatBusy, chats
+from policyloop.store import chats
 from policyloop.store.answers import Approval, given
-
-T = TypeVar("T")
-
-_MAX_TRIES = 200  # each failed try means that another process has taken a step
 
 
 @dataclass(frozen=True)
@@ -56,12 +52,8 @@ class Next:
 class StoredSession:
     def __init__(self, shared: Shared, policy: Callable[[], Policy], name: str, host: Host, has_tools: bool) -> None:
         self._shared = shared
-        self._policy = policy
-        self._name = chats.check_name(name)
-        self._host = host
-        self._has_tools = has_tools
-        self._runner: Runner | None = None
-        self._heard: list[Event] = []
+        self._name = name
+        self._step = Steps(shared, policy, name, host, has_tools).take
 
     @property
     def messages(self) -> list[Json]:
@@ -176,40 +168,6 @@ class StoredSession:
             return _next(runner)
 
         return self._step(end)
-
-    def _step(self, act: Callable[[Runner], T]) -> T:
-        """If another process adds to the journal first, the step is made again from what it has added."""
-        for _ in range(_MAX_TRIES):
-            runner, self._runner, self._heard = self._loaded(), None, []
-            runner.spent_before = None if runner.session.is_over else SpentBefore()  # a run's one outcome has it all
-            try:
-                result = act(runner)
-                if runner.session.unsaved:
-                    runner.limiter.commit([], with_journal=True)
-            except ChatBusy:
-                continue
-            self._runner = None if runner.outcome else runner
-            for event in self._heard if self._host.on_event else ():
-                self._host.on_event(event)  # type: ignore[misc]
-            return result
-        raise chats.busy(self._name)
-
-    def _loaded(self) -> Runner:
-        policy = self._policy()
-        if self._runner and self._runner.session.policy is policy and self._runner.journal.is_latest():
-            return self._runner
-        loaded = chats.load(self._shared.store.database, self._name)
-        if loaded.is_busy:
-            raise chats.busy(self._name)
-        host = replace(self._host, on_event=(lambda event: self._heard.append(event)) if self._host.on_event else None)
-        state = loaded.state or new_state(self._name)
-        if host.context is None and state.run.id:
-            host.context = state.run.context
-        runner = Runner(self._shared, policy, SyncRuntime(self._shared.clock), host, state, is_leased=False)
-        if not self._has_tools:
-            runner.session.setup.tools = None
-        runner.journal.continue_chat(loaded)
-        return runner
 
 
 def _started(runner: Runner) -> Session:

@@ -76,6 +76,10 @@ def idle(database: Database, since: float, spared: Collection[str]) -> list[str]
     return [unescape(name) for (name,) in database.read(select, since, *states)]
 
 
+def has_letters(database: Database, name: str) -> bool:
+    return bool(database.read("SELECT 1 FROM policyloop_letters WHERE chat = ? AND state <> 'purged'", escape(name)))
+
+
 def delete(database: Database, name: str, *, idle_since: float | None = None) -> bool:
     """Erase a chat and its letters, but for an open one with an unknown write. Returns whether it was erased.
 

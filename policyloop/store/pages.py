@@ -29,6 +29,10 @@ def erase(journal: str) -> Statement:
     return "DELETE FROM policyloop_pages WHERE journal = ?", (journal,)
 
 
+def erase_before(chat: str, number: int) -> Statement:
+    return "DELETE FROM policyloop_pages WHERE journal = ? AND number >= 0 AND number < ?", (journal_of(chat), number)
+
+
 def take_back(journal: str, start: int, holder: str) -> Statement:
     return "DELETE FROM policyloop_pages WHERE journal = ? AND number >= ? AND holder = ?", (journal, start, holder)
 
@@ -45,6 +49,11 @@ def snapshot(chat: str, before: int, body: bytes) -> list[Statement]:
 def holder_of(read: Read, journal: str, number: int) -> str | None:
     rows = read("SELECT holder FROM policyloop_pages WHERE journal = ? AND number = ?", journal, number)
     return rows[0][0] if rows else None
+
+
+def next_number(read: Read, chat: str) -> int:
+    [(last,)] = read("SELECT max(number) FROM policyloop_pages WHERE journal = ?", journal_of(chat))
+    return 0 if last is None else int(last) + 1
 
 
 def of_run(read: Read, letter_id: str) -> State | None:
