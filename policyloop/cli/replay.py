@@ -1,6 +1,7 @@
 """`policyloop replay`."""
 
 import json
+import re
 import sys
 import time
 from collections import Counter
@@ -20,6 +21,7 @@ from policyloop.tooling.replay.unknowns import could_stop, edited
 from policyloop.tooling.timeline import clip
 
 _MAX_CHANGES_SHOWN = 6
+_MAX_SOURCES_SHOWN = 3
 _ERASE = "\r\x1b[K"
 
 
@@ -44,8 +46,9 @@ def command(
 ) -> None:
     """Show what a policy would have done to recorded runs.
 
-    An INPUT is a JSON or JSON Lines file of histories or letters, a folder of them, a letter's full id, chat:ID
-    for a stored chat (chat:* for all), or - for stdin.
+    An INPUT is a JSON or JSON Lines file, a folder of them, a letter's full id, chat:ID for a stored chat (chat:*
+    for all), or - for stdin. A file holds letters, histories in Anthropic's or OpenAI's format, or a transcript of
+    Claude Code.
     """
     require_inputs(inputs)
     if not all("=" in pair for pair in where):
@@ -58,10 +61,14 @@ def command(
     if as_json:
         click.echo('{"runs": [', nl=False)
     comma, tools = "", set[str]()
+    problems: dict[str, list[str]] = {}  # the sources that have each
     for run in _with_progress(replay(replayers, inputs, dict(pair.split("=", 1) for pair in where))):
         if isinstance(run, Unreadable):
             totals.unreadable += 1
-            _say(f"{run.source}: {run.message}", err=True)
+            problem = re.sub(r"\d+", "", run.message)
+            if problem not in problems:
+                _say(f"{run.source}: {run.message}", err=True)
+            problems.setdefault(problem, []).append(run.source)
             continue
         is_notable = totals.add(run)
         tools.update(run.under[0].tools, run.under[-1].tools)
@@ -70,6 +77,10 @@ def command(
             comma = ","
         elif is_notable:
             _say(_change(run) if against else f"{run} {ending(run.under[0])}")
+    for first, *others in problems.values():
+        if others:
+            named = ", ".join(others[:_MAX_SOURCES_SHOWN]) + (", ..." if len(others) > _MAX_SOURCES_SHOWN else "")
+            _say(f"The same as {first} holds for {len(others):,} more: {named}", err=True)
     new, old = policies[0], policies[-1]
     totals.in_doubt = edited(totals.not_judged, new, old, tools) if against else could_stop(totals.not_judged, new)
     if as_json:
@@ -117,6 +128,7 @@ def ending(run: Replayed) -> str:
 class Totals:
     """Under the first policy. The three tables count runs."""
 
+    chats: int = 0
     runs: int = 0
     turns: int = 0
     calls: int = 0
@@ -133,6 +145,7 @@ class Totals:
     def add(self, run: Run) -> bool:
         """Returns whether the run is stopped or, under two policies, changed."""
         new, old = run.under[0], run.under[-1]
+        self.chats += run.number <= 1
         self.runs += 1
         self.turns += new.recorded_turns
         self.calls += new.recorded_calls
@@ -177,7 +190,8 @@ def _as_json(run: Run) -> dict[str, Any]:
 
 def _print_totals(totals: Totals, against: str | None) -> None:
     runs, turns, calls = (counted(getattr(totals, f"{noun}s"), noun) for noun in ("run", "turn", "call"))
-    echo(f"Replayed {runs}: {turns}, {calls}.", bold=True)
+    chats = f" in {counted(totals.chats, 'chat')}" if totals.chats != totals.runs else ""
+    echo(f"Replayed {runs}{chats}: {turns}, {calls}.", bold=True)
     if against:
         echo(f"Changed from {against}: {totals.changed:,}.")
     echo(f"Stopped: {totals.stopped:,}. Turns saved: {totals.turns_saved:,}.")

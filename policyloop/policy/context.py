@@ -1,6 +1,7 @@
 """The values that a host passes to each run, and their check against what the policy declares."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,6 +50,21 @@ def type_name(value: object) -> str:
 def widen(value: Any, wanted: str) -> Any:
     """A whole number serves where a double is wanted."""
     return float(value) if (type_name(value), wanted) == ("int", "double") else value
+
+
+def read_pairs(pairs: Iterable[str], declared: Mapping[str, ContextValue]) -> dict[str, Any]:
+    """`--context KEY=VALUE` options, each read as its declared type."""
+    context: dict[str, Any] = {}
+    for pair in pairs:
+        key, equals, text = pair.partition("=")
+        if not equals:
+            raise PolicyError(f"--context takes KEY=VALUE, not {pair}")
+        kind = declared[key].type if key in declared else "string"
+        try:
+            context[key] = text if kind == "string" else json.loads(text.lower() if kind == "bool" else text)
+        except ValueError:
+            raise PolicyError(f"--context {key} must be of type {kind}, written as JSON, not {text}") from None
+    return context
 
 
 def check_context(declared: Mapping[str, ContextValue], given: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -302,7 +302,7 @@ class PolicyFile(TypedDict, total=False):
     extends: Annotated[
         list[Name],
         BeforeValidator(lambda value: [value] if isinstance(value, str) else value, str | list[str]),
-        _about("builtin:strict, builtin:coding, builtin:safe-shell or paths, merged in order over builtin:default."),
+        _about("builtin:strict, :coding, :safe-shell, :claude-code or paths, merged in order over builtin:default."),
     ]
     disable: Annotated[list[Name], _about("The ids of inherited rules to drop.")]
     locked: Annotated[bool, _about("Whatever extends this file may tighten it and add to it, and cannot loosen it.")]

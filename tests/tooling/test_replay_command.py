@@ -202,7 +202,7 @@ def test_a_record_cannot_forge_a_line_of_the_report():
         (b"[" * 200_000, "limit of 200 levels"),
         (b"7", "neither a letter nor a history"),
         (b'[{"role": "human", "content": "ok"}]', "messages[0] needs a `role`"),
-        (b'[{"role": "tool", "content": "ok"}]', "messages[0] is in OpenAI's format"),
+        (b'[{"role": "tool", "content": "ok"}]', "messages[0] is in OpenAI's format, but has no 'tool_call_id'"),
         (b'[{"role": "assistant", "content": null, "tool_calls": [{}]}]', "messages[0] is in OpenAI's format"),
         (b'[{"role": "assistant"}]', "messages[0].content is missing"),
         (b'[{"role": "assistant", "content": [{"type": "tool_use"}]}]', "has a tool_use block with no `id`"),

@@ -15,7 +15,7 @@ from policyloop.policy import load
 from policyloop.store import NoSuchLetter, Store, StoreError, chats
 from policyloop.store.triage import full_id
 from policyloop.tooling.replay.json_values import Values
-from policyloop.tooling.replay.readers import read
+from policyloop.tooling.replay.readers import claude_code, read
 from policyloop.tooling.replay.readers.hints import Hints
 from policyloop.tooling.replay.readers.letters import read_chat, read_messages
 from policyloop.tooling.replay.recording import Recording
@@ -23,6 +23,7 @@ from policyloop.tooling.replay.replayer import Replayed, Replayer
 
 _SUFFIXES = (".json", ".jsonl", ".ndjson")
 _CHAT = "chat:"
+_SIDECARS = (".meta.json", "sessions-index.json", "tool-results")  # what Claude Code keeps beside its transcripts
 
 
 class Run(NamedTuple):
@@ -97,8 +98,8 @@ def _some_values(name: str) -> Iterator[tuple[str, Any]]:
 def _values(name: str) -> Iterator[tuple[str, Any]]:
     if Path(name).is_dir():
         for parent, folders, files in os.walk(name):
-            folders[:] = sorted(folder for folder in folders if folder[0] != ".")
-            for file in sorted(file for file in files if file[0] != "." and file.lower().endswith(_SUFFIXES)):
+            folders[:] = sorted(folder for folder in folders if _is_read(folder))
+            for file in sorted(file for file in files if _is_read(file) and file.lower().endswith(_SUFFIXES)):
                 yield from _values(str(Path(parent, file)))
         return
     try:
@@ -112,11 +113,15 @@ def _values(name: str) -> Iterator[tuple[str, Any]]:
             return
         binary = sys.stdin.buffer if name == "-" else Path(name).open("rb")  # noqa: SIM115 - closed with its wrapper
         with io.TextIOWrapper(binary, encoding="utf-8-sig", errors="surrogateescape") as stream:
-            yield from ((f"{name}:{line}", value) for line, value in _records(Values(stream)))
+            yield from ((f"{name}:{line}", value) for line, value in _records(claude_code.gathered(Values(stream))))
     except OSError as error:
         yield name, ValueError(f"cannot be read: {error.strerror}")
     except (NoSuchLetter, StoreError) as error:
         yield name, error
+
+
+def _is_read(name: str) -> bool:
+    return not name.startswith(".") and not name.endswith(_SIDECARS)
 
 
 def _records(values: Iterable[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:

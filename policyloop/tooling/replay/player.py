@@ -263,6 +263,11 @@ class Player:
         if call and not call.is_settled:
             self._session.record(event)
 
+    def _host_refused(self, event: events.HostRefused) -> None:
+        call = self._state.calls.get(event.call_id)
+        if call and call.status in ("new", "admitted"):
+            self._session.record(event)
+
     def _end_unknown(self, call: Call) -> None:
         attempt = call.attempt + (call.status != "running")
         self.why_unknown = f"The record has no result for attempt {attempt} of {call.tool}."
@@ -293,6 +298,7 @@ class Player:
         events.Raised: _raised,
         events.CallEnded: _call_ended,
         events.HostAnswered: _host_answered,
+        events.HostRefused: _host_refused,
     }
 
 

@@ -1,8 +1,8 @@
 """What a reader makes of a record: a chat's runs as events, and what they cannot tell."""
 
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from policyloop.checks.content import Content, of_type, text_of
 from policyloop.session import WITHHELD, State, events
@@ -16,6 +16,7 @@ class RecordedRun:
 
     events: list[events.Event]
     revision: str = ""
+    places: Mapping[str, str] = field(default_factory=dict)  # from which paths are judged, if the record has them
 
 
 @dataclass

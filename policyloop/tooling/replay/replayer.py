@@ -68,6 +68,7 @@ class Replayer:
 
         policy, calls = self._without(unknown), calls_in(run.events)
         session = OfflineSession(policy, _tools(configured, set(calls.values())), price or free, state, self._trace)
+        session.setup.effects, session.setup.places = configured.effects, run.places
         player = Player(session, partial(self._fitting_context, policy), is_own_policy=is_own_policy)
         self._not_judged.clear()
         player.play(run.events)

@@ -6,11 +6,11 @@ A new format needs one function here. If it is a list of messages, convert them 
 from collections.abc import Callable
 from typing import Any
 
-from policyloop.tooling.replay.readers import history, letters
+from policyloop.tooling.replay.readers import claude_code, history, letters, openai
 from policyloop.tooling.replay.readers.hints import Hints
 from policyloop.tooling.replay.recording import Recording
 
-_READERS: list[Callable[[Any, Hints], Recording | None]] = [letters.read]
+_READERS: list[Callable[[Any, Hints], Recording | None]] = [letters.read, claude_code.read, openai.read]
 
 
 def read(record: Any, hints: Hints) -> Recording:

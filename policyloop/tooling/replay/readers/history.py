@@ -13,12 +13,12 @@ from policyloop.tooling.replay.readers.hints import Hints
 from policyloop.tooling.replay.recording import RecordedRun, Recording, returned, turn_of
 from policyloop.tooling.replay.unknowns import DATES
 
-_NOT_IN_HISTORIES = DATES | {
+NOT_IN_HISTORIES = DATES | {
     *(f"run.{name}" for name in ("elapsed", "cost_usd", "total_tokens", "context_tokens", "depth")),
     *(f"error.{name}" for name in ("type", "status", "code", "field", "value", "transient", "retry_after")),
     "call.attempt",
 }
-_ONLY_IN_OUR_WORDS = {"error.kind", "error.outcome_unknown"}
+ONLY_IN_OUR_WORDS = {"error.kind", "error.outcome_unknown"}
 _OUR_ERROR = re.compile(rf"Error \(({'|'.join(get_args(ErrorKind))})\): (.*)", re.DOTALL)
 _NOT_RUN = re.compile(
     rf"The call was not run|There is no tool named|The reply .{{,40}}so the call was not run|The input must be"
@@ -68,7 +68,7 @@ class _Turn:
 class _Reader:
     def __init__(self, configured: events.Configured, context: Json, hints: Hints) -> None:
         self.runs: list[RecordedRun] = []
-        self.unknown = _NOT_IN_HISTORIES
+        self.unknown = NOT_IN_HISTORIES
         self._configured = configured
         self._context = context
         self._hints = hints
@@ -131,7 +131,7 @@ class _Reader:
             raised = events.Raised(_AT, call_id, ErrorFacts(kind, message=message), bool(landed))
             turn.attempts += [events.AttemptDue(_AT, call_id), raised]
             if not ours:
-                self.unknown |= _ONLY_IN_OUR_WORDS
+                self.unknown |= ONLY_IN_OUR_WORDS
         elif kind in ("invalid_input", "unknown_tool"):
             turn.invalid[call_id] = [ErrorFacts(kind, message=message)]
         elif "A person declined" in message:
@@ -153,8 +153,6 @@ def check_messages(messages: Any) -> list[Json]:
         raise ValueError(_NO_MESSAGES)
     for index, message in enumerate(messages):
         role = message.get("role") if isinstance(message, dict) else None
-        if role in ("tool", "function", "developer") or (role and message.get("tool_calls")):
-            raise ValueError(f"messages[{index}] is in OpenAI's format: replay reads tool_use and tool_result blocks")
         if role not in ("user", "assistant", "system"):
             raise ValueError(f"messages[{index}] needs a `role` of user or assistant, as in the Messages API")
         problem = _problem(message["content"]) if "content" in message else "is missing"
