@@ -1,4 +1,5 @@
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -30,6 +31,14 @@ def private_state_dir(tmp_path, monkeypatch, no_secrets):
     monkeypatch.setenv("POLICYLOOP_SECRETS_DIR", str(no_secrets))
     monkeypatch.delenv("POLICYLOOP_STORE", raising=False)
     monkeypatch.delenv("POLICYLOOP_BASELINE", raising=False)
+
+
+@pytest.fixture
+def runtime_dir(monkeypatch):
+    """A short path for the sockets of the hook's resident processes. Removing it ends them."""
+    with tempfile.TemporaryDirectory(prefix="hook", dir="/tmp") as folder:
+        monkeypatch.setenv("XDG_RUNTIME_DIR", folder)
+        yield Path(folder)
 
 
 @pytest.hookimpl(wrapper=True)

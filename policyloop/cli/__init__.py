@@ -4,7 +4,7 @@ from importlib import import_module
 
 import click
 
-COMMANDS = ("demo", "run", "init", "lint", "test", "explain", "replay", "schema", "dlq", "quota", "mcp-proxy")
+COMMANDS = ("demo", "run", "init", "lint", "test", "explain", "replay", "schema", "dlq", "quota", "hook", "mcp-proxy")
 
 
 class LazyGroup(click.Group):

@@ -57,17 +57,13 @@ def output_format(*choices: str) -> Callable[[F], F]:
 
 def parse_context(pairs: tuple[str, ...], policy: "Policy") -> dict[str, Any]:
     """`--context KEY=VALUE` options, each read as the type that the policy declares."""
-    context: dict[str, Any] = {}
-    for pair in pairs:
-        key, equals, text = pair.partition("=")
-        if not equals:
-            raise Problem(f"--context takes KEY=VALUE, not {pair}")
-        kind = policy.context[key].type if key in policy.context else "string"
-        try:
-            context[key] = text if kind == "string" else json.loads(text.lower() if kind == "bool" else text)
-        except ValueError:
-            raise Problem(f"--context {key} must be of type {kind}, written as JSON, not {text}") from None
-    return context
+    from policyloop.policy import PolicyError
+    from policyloop.policy.context import read_pairs
+
+    try:
+        return read_pairs(pairs, policy.context)
+    except PolicyError as error:
+        raise Problem(str(error)) from None
 
 
 def load_module(name: str) -> ModuleType:

@@ -17,7 +17,7 @@ from policyloop.core.call import MAY_HAVE_LANDED
 from policyloop.integrations.otel import OpenTelemetry
 from policyloop.store import triage
 from policyloop.testing import ScriptedModel, call, reply
-from tests.support import surfaces
+from tests.support import hooks, surfaces
 from tests.support.proxy import through_proxy
 from tests.support.runs import assert_sendable, engine_for, results, rule
 
@@ -463,6 +463,40 @@ def test_the_proxy_decides_as_the_loops_do(name):
     assert (decisions, shop.ran) == ([each for each in scenario.decisions if each != DONE], scenario.ran)
     assert [text for text in scenario.heard if text not in "\n".join(said)] == []
     assert [text for text in scenario.unheard if text in "\n".join(said)] == []
+
+
+# Under hooks the host checks inputs, runs the tools and makes the requests.
+NOT_UNDER_HOOKS = {
+    "invalid input never runs",
+    "an array sent as text is decoded",
+    "a cut-off call never runs",
+    "a read is retried",
+    "a hung write times out",
+    "an error gets its hint, and is scrubbed",
+    "tokens run out, cached ones included",
+    "dollars run out",
+    "an answer is cut off",
+    "an empty reply is sent back",
+    "an answer beside a call stands after empty replies",
+    "a call written as text is sent back",
+}
+
+
+@pytest.mark.parametrize("surface", [hooks.command_hook, hooks.agent_sdk], ids=["claude_code", "agent_sdk"])
+@pytest.mark.parametrize("name", [name for name in SCENARIOS if name not in NOT_UNDER_HOOKS])
+def test_hooks_decide_as_the_loops_do(name, surface):
+    scenario = SCENARIOS[name]
+    shop, engine = Shop(scenario.faults), engine_for(scenario.policy)
+    decisions, outcome, heard = hooks.through_hooks(surface, engine, scenario.turns, shop.tools, scenario.context)
+
+    # A trip stores the run at once, so the calls after it are refused with no decision of their own.
+    assert decisions == [each for each in scenario.decisions if each != "skip it"]
+    assert (outcome.status, shop.ran) == (scenario.status, scenario.ran)
+    assert [text for text in (*scenario.heard, scenario.prompted) if text not in heard and text != "unknown_tool"] == []
+    assert [text for text in scenario.unheard if text in heard + json.dumps(outcome.state)] == []
+    assert len(surfaces.letters(engine)) == scenario.is_stored
+    assert scenario.text in (None, outcome.text)
+    assert tuple(f"{each.action} {each.rule}" for each in outcome.shadow_decisions) == scenario.shadowed
 
 
 @pytest.mark.parametrize("surface", surfaces.LOOPS, ids=lambda surface: surface.__name__)
