@@ -6,7 +6,7 @@ keys that could undo it. `loosening.py` compares a whole policy with its locks.
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -34,6 +34,9 @@ _UNDOING: dict[str, tuple[str, ...]] = {
 # The tables that decide which calls are writes, and which of those are in doubt.
 _UNDER_EFFECTS = [("effects", "likely_reads"), ("effects", "likely_writes"), ("mcp", "trust_annotations")]
 _UNDER_REPEATS = [("errors",), ("writes",), ("recovery", "checkpoints"), ("mcp", "stop_repeats")]
+# These change the text that a rule is shown, of an error or of an earlier result.
+_HIDING_TEXT = ("redact", "max_result_chars")
+_HIDING_RESULTS = (*_HIDING_TEXT, "failed_when", "withhold")
 # The proxy forgets its limits, stops and history after these times.
 _UNDER_EVERYTHING = [("mcp", "idle_reset"), ("mcp", "remember_writes")]
 
@@ -42,7 +45,7 @@ class Guard(NamedTuple):
     """For the tools that match `pattern`, `key` cannot be loosened, because of what stands at `place`."""
 
     pattern: str
-    key: str  # or "rewrite", for such rules
+    key: str  # or "rewrite" or "withhold", for such rules
     place: Place
     is_fixed: bool = False  # nor tightened
     is_for_trust: bool = False  # only so that `trusted()` gains no source
@@ -87,6 +90,8 @@ class Lock:
                 guards |= dict.fromkeys(_UNDER_EFFECTS, guard.place)
             elif guard.key == "rewrite":
                 guards |= dict.fromkeys(_UNDER_REPEATS, guard.place)
+            elif guard.key == "redact" and guard.is_fixed and self._is_scrubbed(guard):
+                guards["redact", "patterns"] = guard.place
         for program, place in self._programs():
             for reference in program.references:
                 if reference.path[0] == "params":
@@ -112,6 +117,12 @@ class Lock:
             if self.holds(setting.place):
                 guards |= {("retry", name): setting.place for name in setting.value}
         return guards
+
+    def _is_scrubbed(self, guard: Guard) -> bool:
+        """Whether `redact.patterns` reach the text that is guarded. They reach every error, and few results."""
+        if any(rule.place == guard.place and _reads_error_text(rule) for rule in self.enforced):
+            return True
+        return any(key == "redact" and "credentials" in setting.value for _, key, setting in self._tool_settings())
 
     def restore(self, tool: str, settings: dict[str, Setting]) -> None:
         """Users cannot edit a built-in file, so where one would loosen a tool's setting, it gives way."""
@@ -215,14 +226,52 @@ def _guards_of(rule: Rule) -> Iterator[Guard]:
             yield Guard(pattern, "failed_when", rule.place)
         if is_about_repeats:
             yield from (Guard(pattern, key, rule.place) for key in _UNDOING_REPEATS)
+        if _reads_error_text(rule):
+            yield from (Guard(pattern, key, rule.place, is_fixed=True) for key in _HIDING_TEXT)
 
     if rule.reads("run", "history"):  # which holds the calls of every tool
         if _mentions(rule.when, "ok"):
             yield Guard("*", "failed_when", rule.place)
-        if is_about_repeats:
-            yield Guard("*", "effect", rule.place)
+        for name in _ABOUT_REPEATS:
+            yield from (Guard(tool, "effect", rule.place) for tool in _tools_read(rule, name))
+        for tool in _tools_read(rule, "result"):
+            yield from (Guard(tool, key, rule.place, is_fixed=True) for key in _HIDING_RESULTS)
     if rule.when and TRUSTED in rule.when.given:
         yield Guard("*", "effect", rule.place, is_for_trust=True)
+
+
+def _reads_error_text(rule: Rule) -> bool:
+    return rule.reads("error", "message") or rule.reads("error", "value")
+
+
+def _tools_read(rule: Rule, field: str) -> Iterator[str]:
+    """The patterns of the tools of whose earlier calls a rule reads this field."""
+
+    def search(node: Node, loops: Mapping[str, Sequence[str]]) -> Iterator[str]:
+        if node.kind in ("select", "has") and node.value == field:
+            owner = node.children[0]
+            yield from loops.get(owner.value, ["*"]) if owner.kind == "name" else ["*"]
+        elif node.kind in ("macro", "bind"):
+            loops = {**loops, node.children[1].value: _tools_of_loop(node, rule) or ["*"]}
+        for child in node.children:
+            yield from search(child, loops)
+
+    return map(globs.api_name, search(rule.when.tree, {}) if rule.when else ())
+
+
+def _tools_of_loop(loop: Node, rule: Rule) -> Sequence[str]:
+    """Those that `exists(c, c.tool == "NAME" && ...)` and its like are confined to. None if it is not so plain."""
+    _, variable, condition, *_ = loop.children
+    if loop.kind != "macro" or loop.value == "all":
+        return ()
+    for term in condition.children if (condition.kind, condition.value) == ("logic", "&&") else [condition]:
+        if (term.kind, term.value) == ("call", "==") and term.children[0].path == (variable.value, "tool"):
+            name = term.children[1]
+            if name.is_text():
+                return [name.value]
+            if name.path == ("tool", "name"):
+                return rule.tools
+    return ()
 
 
 def _is_about_writes(rule: Rule) -> bool:

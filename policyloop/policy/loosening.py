@@ -33,6 +33,7 @@ def under_locks(policy: Policy, locks: list[Lock]) -> Policy:
 def loosenings(layers: Layers, policy: Policy, lock: Lock) -> Iterator[Finding]:
     yield from _dropped_rules(layers, lock)
     yield from _in_tables(layers, policy, lock)
+    yield from _added_patterns(layers, lock)
     yield from _in_tools(policy, lock)
     own = {rule.place for rule in lock.floor.rules}
     for rule in policy.rules:
@@ -78,6 +79,15 @@ def _in_tables(layers: Layers, policy: Policy, lock: Lock) -> Iterator[Finding]:
             yield _finding(new.place, "loosens the value at", held)
         elif resting:
             yield _finding(new.place, "could sidestep", resting, "take it out, or have it set in the locked file")
+
+
+def _added_patterns(layers: Layers, lock: Lock) -> Iterator[Finding]:
+    """They add up, so they loosen nothing unless a locked rule looks for words that they could hide."""
+    resting = lock.table_guards.get(_ADDS_UP)
+    for layer in layers:
+        patterns = layer.settings("redact").get("patterns")
+        if resting and patterns and not set(patterns.value) <= set(lock.floor.redact):
+            yield _finding(patterns.place, "could sidestep", resting, _way_out("patterns"))
 
 
 def _settings(layers: Layers) -> dict[Key, Setting]:
@@ -134,7 +144,7 @@ def _is_harmless(policy: Policy, floor: Policy, guard: Guard, pattern: str, key:
     settings = policy.patterns[pattern]
     if guard.is_for_trust:  # a likely read's result is trusted already, and a labelled one's never is
         return floor.writes.is_likely_read(pattern) or ("labels" in settings and bool(settings["labels"].value))
-    if key == "failed_when" and guard.pattern == "*" and not globs.is_glob(pattern):
+    if key == "failed_when" and guard.pattern == "*" and not guard.is_fixed and not globs.is_glob(pattern):
         is_for_history = all(rule.on != "tool_result" for rule in floor.rules if rule.place == guard.place)
         return is_for_history and policy.settings(pattern)["effect"].value == "read"
     return False
@@ -165,11 +175,16 @@ def _is_overridden(policy: Policy, key: str, pattern: str, *tools: str) -> bool:
 
 
 def _in_rule(rule: Rule, lock: Lock) -> Iterator[Finding]:
-    """Most rules can only refuse more. These two kinds change what the locked rules see."""
+    """Most rules can only refuse more. These three kinds change what the locked rules see."""
     lifted = lock.rule_lifted_by(rule.labels) if rule.labels else None
     if lifted:
         yield _finding(rule.place.at("labels"), "could sidestep", lifted.place, _way_out("labels"))
-    guards = [each for each in lock.tool_guards if each.key == "rewrite" and share_a_tool([each.pattern], rule.tools)]
+    shared = [each for each in lock.tool_guards if share_a_tool([each.pattern], rule.tools)]
+    readers = [each for each in shared if each.key == "withhold"]
+    # A stop that cannot be evaluated withholds the result too.
+    if readers and rule.on == "tool_result" and rule.action not in ("label", "warn"):
+        yield _finding(rule.place.at("action"), "could sidestep", readers[0].place, _way_out("action"))
+    guards = [each for each in shared if each.key == "rewrite"]
     for field, _ in rule.sets:
         reader = lock.rule_reading(field, rule.tools) or lock.quota_reading(field, rule.tools)
         if reader or guards:

@@ -27,6 +27,11 @@ TOTAL = on_call("run.history.filter(c, c.ok && c.tool == 'refund').size() > 2", 
 TRUST = on_call("!trusted(call.input.to)", tools=["mail"])
 VERIFIED = on_call("!('verified' in run.labels)", tools=["refund"])
 UNKNOWN = rule("tool_error", "trip", "error.outcome_unknown", id="org", tools=["refund"])
+FLAGGED = on_call("run.history.exists(c, c.tool == 'look' && c.result.text.contains('FRAUD'))", tools=["refund"])
+ANY_FLAGGED = on_call("run.history.exists(c, c.tool == 'look' || c.result.text.contains('FRAUD'))", tools=["refund"])
+DOUBTED = on_call("run.history.exists(c, c.tool == tool.name && c.outcome_unknown)", tools=["refund"])
+ANY_DOUBTED = on_call("run.history.exists(c, c.outcome_unknown)", tools=["refund"])
+WORDING = rule("tool_error", "trip", "error.message.contains('FRAUD')", id="org", tools=["refund"])
 PRICE = "prices.m = {{ input_mtok = {}, output_mtok = 5 }}\n"
 GETS = "tools.'*'.allow = false\ntools.'get_*'.allow = true\ntools.get_key.allow = false"
 BREAKER = "tools.a.breaker = { failures = 3, cooldown = '1m' }"
@@ -111,8 +116,24 @@ LOOSENINGS = [
     (VERIFIED, rule("tool_result", "label", labels=["verified"]), "rules[0].labels"),
     (on_call("run.labels == []"), "tools.a.labels = ['any']", "tools.a.labels"),
     (rule("tool_result", "withhold"), "tools.a = { effect = 'read', failed_when = 'true' }", "tools.a.failed_when"),
+    (FLAGGED, rule("tool_result", "withhold", tools=["look"]), "rules[0].action"),
+    (FLAGGED, rule("tool_result", "trip", "int(result.text) > 1"), "rules[0].action"),
+    (FLAGGED, "tools.look.redact = ['email']", "tools.look.redact"),
+    (FLAGGED, "tools.'*'.max_result_chars = 10", 'tools."*".max_result_chars'),
+    (FLAGGED, "tools.look = { effect = 'read', failed_when = 'true' }", "tools.look.failed_when"),
+    ("tools.look.redact = ['credentials']\n" + FLAGGED, "redact.patterns = ['FRAUD']", "redact.patterns"),
+    (ANY_FLAGGED, "tools.a = { effect = 'read', failed_when = 'true' }", "tools.a.failed_when"),
+    (DOUBTED, "tools.refund.effect = 'read'", "tools.refund.effect"),
+    (ANY_DOUBTED, "tools.a.effect = 'read'", "tools.a.effect"),
+    (WORDING, "redact.patterns = ['FRAUD']", "redact.patterns"),
+    (WORDING, "redact.named.word = 'FRAUD'\ntools.refund.redact = ['word']", "tools.refund.redact"),
+    (WORDING, "tools.refund.max_result_chars = 10", "tools.refund.max_result_chars"),
 ]
 ADDITIONS = [
+    (DOUBTED, "tools.a.effect = 'read'"),
+    (FLAGGED, "redact.patterns = ['a+']\ntools.a.redact = ['email']\n" + rule("tool_result", "withhold", tools=["a"])),
+    (FLAGGED, rule("tool_result", "label", labels=["seen"])),
+    (WORDING, "tools.a = { redact = ['email'], max_result_chars = 10 }"),
     (
         QUOTA,
         "quotas.q = { per = '1d', tools = ['refund', 'pay'], max_amount = 5, max_calls = 2, on_exhausted = 'trip' }",
