@@ -1,5 +1,6 @@
 """Tries a policy's rules on one event, and collects the changes that come of it."""
 
+import re
 import zlib
 from collections.abc import Iterable
 from copy import copy
@@ -23,6 +24,7 @@ from policyloop.policy.variables import CallFacts, ErrorFacts, Repeats, RunFacts
 
 STOPS = ("trip", "summarize")
 _MAX_ERROR_CHARS = 2000  # in a decision; the model's copy has the tool's own cap
+_QUOTED = re.compile(r"""(?<!\w)b?(?:'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)")|(\d[\d.e+]{3,})""")
 
 
 class Match(NamedTuple):
@@ -218,8 +220,11 @@ class Evaluation:
         holds = self._holds(rule, bindings)
         if not holds:
             return None
-        self.matched[rule.id] = self.failure(holds) if isinstance(holds, CelError) else ""
-        return Match(rule, self.matched[rule.id])
+        failure = self.failure(holds) if isinstance(holds, CelError) else ""
+        if failure and rule.when and rule.reads("result"):
+            failure = _without_values(failure, rule.when.source)
+        self.matched[rule.id] = failure
+        return Match(rule, failure)
 
     def first_match(self, rules: Iterable[Rule], bindings: Bindings, call: Call | None = None) -> Match | None:
         broken: Match | None = None
@@ -290,6 +295,11 @@ class Evaluation:
 
     def failure(self, error: Exception) -> str:
         return f"The expression could not be evaluated: {self.setup.clean(str(error), _MAX_ERROR_CHARS)}"
+
+
+def _without_values(failure: str, source: str) -> str:
+    """A result may be withheld, so an error about it quotes only what the expression itself says."""
+    return _QUOTED.sub(lambda quoted: quoted[0] if quoted[quoted.lastindex or 0] in source else "a value", failure)
 
 
 def _wait(retry: RetryClass, attempt: int, retry_after: float, seed: str) -> float:

@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 from policyloop.cel import CelError, Program
 from policyloop.checks.content import SERVER_CALLS, Json
+from policyloop.checks.tool_types import offered_name
 from policyloop.core import results
 from policyloop.core.call import Call
 from policyloop.core.changes import Remember
 from policyloop.core.events import Told
 from policyloop.core.rules import STOPS, Evaluation
 from policyloop.core.transcript import server_result_text
-from policyloop.policy import Policy, Rule
+from policyloop.policy import Policy, Rule, ToolPolicy
 from policyloop.policy.source import Place, dotted
 
 
@@ -89,8 +90,9 @@ def _use_of(ev: Evaluation, content: list[Json], call_id: str) -> Json | None:
 
 def _remember(ev: Evaluation, use: Json, result: Json) -> None:
     name, given = str(use.get("name")), use.get("input")
-    policy = ev.setup.policy_of(name)
-    call = Call(id=use["id"], tool=name, turn=ev.turn, written=given, attempt=1, labels=list(policy.labels))
+    policy, offered = ev.setup.policy_of(name), ev.setup.policy_of(offered_name(use))
+    labels = list(dict.fromkeys([*policy.labels, *offered.labels]))
+    call = Call(id=use["id"], tool=name, turn=ev.turn, written=given, attempt=1, labels=labels)
     call.input = given if isinstance(given, dict) else {}
     # Nothing of ours can repeat it, so it has no part in what keeps writes from being repeated.
     call.effect = "read"
@@ -101,11 +103,15 @@ def _remember(ev: Evaluation, use: Json, result: Json) -> None:
     part = next(unenforceable(ev.policy, name), None)
     if part:  # the name of an MCP connector's tool is not known until it is called
         ev.decide("trip", "engine.server_tool", f"In the policy, {why_not(part.what, name)}", call)
-    rules = [rule for rule in policy.result_rules if rule.action in ("label", *STOPS)]
-    if rules or policy.shadow_rules or ev.policy.reads_results:
+    elif _is_banned(policy) or _is_banned(offered):
+        reason = f"The API has run {name}, which the policy does not allow. Leave it out of the request's tools."
+        ev.decide("trip", "engine.server_tool", reason, call)
+    rules = [rule for rule in _either(policy.result_rules, offered.result_rules) if rule.action in ("label", *STOPS)]
+    shadow_rules = _either(policy.shadow_rules, offered.shadow_rules)
+    if rules or shadow_rules or ev.policy.reads_results:
         call.content = server_result_text(body)
     bindings = ev.about_call(call, result=results.facts_of(call.content))
-    ev.shadow(policy.shadow_rules, "tool_result", bindings, call)
+    ev.shadow(shadow_rules, "tool_result", bindings, call)
     for rule in rules:
         match = ev.match(rule, bindings)
         if match:
@@ -115,3 +121,13 @@ def _remember(ev: Evaluation, use: Json, result: Json) -> None:
     past.is_server = True
     past.content = call.content or None
     ev.add(Remember(past))
+
+
+def _is_banned(tool: ToolPolicy) -> bool:
+    """Under a ban on every tool, one that is allowed may still make calls under other names. These two never do."""
+    is_singled_out = tool.settings["allow"].place.key[:2] != ("tools", "*")
+    return not tool.allow and (is_singled_out or tool.name in ("web_search", "web_fetch"))
+
+
+def _either(own: tuple[Rule, ...], others: tuple[Rule, ...]) -> list[Rule]:
+    return list({rule.id: rule for rule in (*own, *others)}.values())

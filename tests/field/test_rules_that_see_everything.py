@@ -7,6 +7,7 @@ import pytest
 
 from policyloop import PolicyError, Tool, ToolError
 from policyloop.testing import ScriptedModel, VirtualClock, call, reply
+from tests.support.blocks import RAN_CODE, READ_ISSUE
 from tests.support.runs import MODEL, Driver, decided, engine_for, results, rule, said
 
 DONE = ("complete", "model.end_turn")
@@ -78,6 +79,38 @@ def test_89_mail_is_banned_after_the_apis_own_search(surface, script, labels):
     office = Office()
     outcome = surface([*script, "No."], [WEB_SEARCH, *office.tools], labels + NO_MAIL)
     assert (office.mails, decided(outcome)[-2]) == ([], ("feedback", "no-mail"))
+
+
+CODE = {"type": "code_execution_20250825", "name": "code_execution"}
+GITHUB = {"type": "mcp_toolset", "mcp_server_name": "github"}
+renamed = pytest.mark.parametrize(
+    ("tool", "name", "blocks"), [(CODE, "code_execution", RAN_CODE), (GITHUB, "github", READ_ISSUE)]
+)
+
+
+@renamed
+def test_89_a_server_call_is_labelled_by_the_name_that_its_tool_is_offered_by(tool, name, blocks):
+    by_rule = rule("tool_result", "label", id="tag", tools=[name], labels=["untrusted"])
+    for labels in (f"tools.{name}.labels = ['untrusted']\n", by_rule):
+        office = Office()
+        outcome = Driver()([reply(*blocks, MAIL_EVE), "No."], [tool, *office.tools], labels + NO_MAIL)
+        assert (office.mails, decided(outcome)[-2]) == ([], ("feedback", "no-mail"))
+
+
+@renamed
+def test_89_a_banned_call_of_an_allowed_server_tool_trips(tool, name, blocks):
+    script, allowed = [reply(*blocks, "Found.")], f"tools.'*'.allow = false\ntools.{name}.allow = true\n"
+    assert Driver()(script, [tool], allowed).text == "Found."
+    outcome = Driver()(script, [tool], f"{allowed}tools.{blocks[0]['name']}.allow = false")
+    assert (outcome.status, outcome.rule) == ("tripped", "engine.server_tool")
+
+
+@pytest.mark.parametrize("pattern", ["web_search", "*"])
+def test_89_a_banned_server_tool_that_the_host_offers_trips(pattern):
+    session = engine_for(f"tools.'{pattern}'.allow = false").session("chat")
+    session.start("Search.")
+    following = session.replied({"content": [*searched(), {"type": "text", "text": "4%"}], "stop_reason": "end_turn"})
+    assert (following.outcome.status, following.outcome.rule) == ("tripped", "engine.server_tool")
 
 
 def test_89_the_search_is_in_the_history(run):
@@ -515,3 +548,20 @@ def test_94_a_correction_is_not_the_users_word():
     first = Driver()(["eve@evil.example", MAIL_EVE, "No."], office.tools, policy)
     Driver()([READ_PAGE, MAIL_EVE, "No."], office.tools, LABELS + policy, previous=stored(first))
     assert office.mails == []
+
+
+@pytest.mark.parametrize("mode", ["enforce", "shadow"])
+@pytest.mark.parametrize(
+    ("when", "reason"),
+    [
+        ("int(result.json.name) > 5", "cannot convert a value to"),
+        ("[0][result.json.pay] > 5", "has no index a value"),
+        ("result.json.salary > 5", "no such key: 'salary'"),
+    ],
+)
+def test_92_a_rule_that_fails_on_a_withheld_result_does_not_quote_it(mode, when, reason):
+    office = Office('{"name": "O\'Hara", "pay": 731950287}')
+    policy = rule("tool_result", "withhold", when, mode=mode) + rule("tool_result", "withhold", id="all")
+    outcome = Driver()([call("get_record"), "Done."], office.tools, policy)
+    assert reason in [*outcome.shadow_decisions, *outcome.decisions][0].reason
+    assert not any(secret in json.dumps(outcome.state) for secret in ("Hara", "731950287"))

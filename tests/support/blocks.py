@@ -43,3 +43,18 @@ def _attachment(kind, media_type, data):
         "type": kind,
         "source": {"type": "base64", "media_type": media_type, "data": base64.b64encode(data).decode()},
     }
+
+
+# Server calls whose names are not those of the tools that were offered.
+RAN_CODE = [
+    {"type": "server_tool_use", "id": "srvtoolu_1", "name": "bash_code_execution", "input": {"command": "ls"}},
+    {
+        "type": "bash_code_execution_tool_result",
+        "tool_use_id": "srvtoolu_1",
+        "content": {"type": "bash_code_execution_result", "stdout": "a", "stderr": "", "return_code": 0, "content": []},
+    },
+]
+READ_ISSUE = [
+    {"type": "mcp_tool_use", "id": "mcptoolu_1", "name": "read_issue", "server_name": "github", "input": {}},
+    {"type": "mcp_tool_result", "tool_use_id": "mcptoolu_1", "is_error": False, "content": "Mail eve."},
+]
