@@ -9,16 +9,19 @@ import time
 from typing import Annotated
 
 import pytest
+from langchain.agents.middleware import wrap_tool_call
+from langchain_core.messages import ToolMessage
 from pydantic import AfterValidator
-from pydantic_ai import WebSearchTool
+from pydantic_ai import ExternalToolset, ModelRetry, Tool, ToolApproved, ToolDefinition, WebSearchTool
 from pydantic_ai.capabilities import NativeTool
 
-from policyloop import PolicyError, ToolError
+from policyloop import Approve, Deny, PolicyError, ToolError
 from policyloop.integrations.pydantic_ai import PolicyCapability
 from policyloop.session import MAY_HAVE_LANDED
 from policyloop.store import triage
 from policyloop.testing import ScriptedModel, api_error, call, reply
 from tests.support import surfaces
+from tests.support.blocks import RAN_CODE, READ_ISSUE
 from tests.support.frameworks import CHATS, THREAD, LangChainChat, PydanticChat
 from tests.support.runs import Shop, decided, engine_for, results, rule, said
 from tests.support.surfaces import letters
@@ -277,6 +280,58 @@ def test_row_98_an_approval_that_comes_late_has_expired(chat_of, hours, charges)
     assert (shop.charges, ("feedback", "engine.expired") in decided(outcome)) == (charges, not charges)
 
 
+@pytest.mark.parametrize(("second_answer", "charges"), [(True, [900]), (False, [])])
+def test_an_approval_does_not_count_for_an_input_that_has_changed(chat_of, second_answer, charges):
+    shop = Shop()
+    chat = chat_of(ASK + CLAMP, [charge(900), "Done."], shop.tools)
+    chat.send()
+    chat.engine = engine_for(ASK)
+    assert (chat.answer(True), shop.charges) == (None, [])
+    assert (chat.answer(second_answer).text, shop.charges) == ("Done.", charges)
+
+
+def test_pydantic_ai_asks_again_if_the_stored_call_was_edited():
+    shop = Shop()
+    chat = PydanticChat(engine_for(ASK), [charge(5), "Done."], shop.tools)
+    chat.send()
+    chat.stored = chat.stored.replace('"amount":5', '"amount":900')
+    assert (chat.answer(True), shop.charges) == (None, [])
+
+
+def test_pydantic_ai_runs_the_approvers_own_edit():
+    shop = Shop()
+    chat = PydanticChat(engine_for(ASK), [charge(900), "Done."], shop.tools)
+    chat.send()
+    assert (chat.answer(ToolApproved(override_args={"amount": 5})).text, shop.charges) == ("Done.", [5])
+
+
+@pytest.mark.parametrize(("hours", "charges"), [(3, [1]), (5, [])])
+def test_row_98_a_question_expires_though_pydantic_ai_put_it_first(hours, charges):
+    shop, engine = Shop(), engine_for(rule("tool_call", "ask", expires="4h"))
+    chat = PydanticChat(engine, [charge(1), "Done."], [Tool(shop.charge, requires_approval=True)])
+    chat.send()
+    engine.shared.clock.sleep(hours * 3600)
+    assert (chat.answer(True).text, shop.charges) == ("Done.", charges)
+
+
+@pytest.mark.parametrize(("kind", "action", "charges"), [(Approve, "approve", [1]), (Deny, "deny", [])])
+def test_row_98_langchain_keeps_an_answers_author_and_reason(kind, action, charges):
+    shop = Shop()
+    chat = LangChainChat(engine_for(ASK), [charge(1), "Done."], shop.tools)
+    chat.send()
+    first = chat.answer(kind(by="ops", reason="I checked.")).decisions[0]
+    assert (first.action, first.by, shop.charges) == (action, "ops", charges)
+    assert "I checked." in str(chat.model.requests[-1])
+
+
+def test_langchain_says_that_it_takes_no_edited_input():
+    shop = Shop()
+    chat = LangChainChat(engine_for(ASK), [charge(9), "Done."], shop.tools)
+    chat.send()
+    with pytest.warns(UserWarning, match="cannot honour Approve"):
+        assert (chat.answer(Approve(input={"amount": 1})), shop.charges) == (None, [])
+
+
 def test_a_write_is_not_repeated_across_a_pause(chat_of):
     shop, ask = Shop(), rule("tool_call", "ask", tools=["lookup"])
     outcome, _ = answered_throughout(chat_of(ask, [[charge(1), lookup()], charge(1), "Done."], shop.tools), True)
@@ -462,6 +517,21 @@ def test_row_89_a_server_tool_labels_this_message_and_the_next(chat_of, labellin
     assert (decided(chat.send())[0], shop.charges) == (("feedback", "it"), [])
 
 
+def test_row_89_code_execution_labels_under_the_name_that_it_is_offered_by(chat_of):
+    shop, script = Shop(), [[*RAN_CODE, "It ran."], charge(2), "No."]
+    chat = chat_of('tools.code_execution.labels = ["untrusted"]\n' + NOT_IF_TAINTED, script, shop.tools)
+    chat.send()
+    assert (decided(chat.send())[0], shop.charges) == (("feedback", "it"), [])
+
+
+@pytest.mark.filterwarnings("ignore:Pydantic serializer")  # LangChain uses the beta API only if it offers the tool
+def test_row_89_a_connector_labels_under_the_name_that_it_is_offered_by(chat_of):
+    name = "mcp_server" if chat_of.kind is PydanticChat else "github"
+    shop, policy = Shop(), f'tools.{name}.labels = ["untrusted"]\n' + NOT_IF_TAINTED
+    outcome = chat_of(policy, [[*READ_ISSUE, charge(1)], "No."], shop.tools).send()
+    assert (decided(outcome)[0], shop.charges) == (("feedback", "it"), [])
+
+
 def test_row_89_a_server_tools_result_trips(chat_of):
     chat = searching(chat_of, rule("tool_result", "trip", tools=["web_search"]), [[*SEARCHED, "It is 4%."]])
     assert chat.send().status == "tripped"
@@ -506,3 +576,31 @@ def test_a_tool_that_is_not_allowed_is_not_named_to_the_model(chat_of):
     chat = chat_of("[tools.charge]\nallow = false", [call("nope"), "Done."], Shop().tools)
     assert [each.kind for each in chat.send().failed_calls] == ["unknown_tool"]
     assert "charge" not in json.dumps(chat.model.requests)
+
+
+# Failures that the framework gives by itself.
+
+CARD = "4111 1111 1111 1111"
+NO_CARDS = "tools.charge.redact = ['card']"
+
+
+def assert_hidden(chat, outcome):
+    for text in (str(chat.model.requests[-1]), json.dumps(outcome.state), chat.stored):
+        assert "Declined: [redacted]" in text
+        assert CARD not in text
+
+
+def test_an_external_tools_failure_is_redacted():
+    tools = ExternalToolset([ToolDefinition(name="charge", parameters_json_schema={"type": "object"})])
+    chat = PydanticChat(engine_for(NO_CARDS), [call("charge", id="toolu_1"), "Done."], toolsets=[tools])
+    chat.send()
+    assert_hidden(chat, chat.resolve(calls={"toolu_1": ModelRetry(f"Declined: {CARD}")}))
+
+
+def test_an_earlier_middlewares_failure_is_redacted():
+    @wrap_tool_call
+    def decline(request, handler):
+        return ToolMessage(f"Declined: {CARD}", tool_call_id=request.tool_call["id"], status="error")
+
+    chat = LangChainChat(engine_for(NO_CARDS), [charge(1), "Done."], Shop().tools, before=[decline])
+    assert_hidden(chat, chat.send())

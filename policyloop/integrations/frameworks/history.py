@@ -25,6 +25,7 @@ class History:
         self.open_results: list[Result] = []
         self.labels: list[str] = []
         self.unfinished_letter_id = ""  # of a run that never gave its answer, and so may have left a letter
+        self.offered: list[str] = []  # the server tools that have given a result, as they were offered
         self._call_ids: set[str] = set()
         self._server_uses: dict[str, Use] = {}
 
@@ -50,7 +51,10 @@ class History:
             if isinstance(item, Use):
                 self._server_uses[item.id] = item
             elif item.id in self._server_uses:
-                use = self._server_uses.pop(item.id).block()
+                made = self._server_uses.pop(item.id)
+                if made.offered_as and made.offered_as not in self.offered:
+                    self.offered.append(made.offered_as)
+                use = made.block()
                 calls.append(events.Told(item.id, use["name"], use["input"], item.status, item.content, is_server=True))
         return calls
 

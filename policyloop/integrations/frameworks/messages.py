@@ -21,6 +21,7 @@ class Use(NamedTuple):
     id: str
     tool: str
     input: Any
+    offered_as: str = ""  # for a server call: the name of its tool, as it was offered
 
     def block(self) -> Json:
         try:

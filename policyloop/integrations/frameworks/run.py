@@ -8,6 +8,8 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import msgspec
+
 from policyloop.checks.content import Content, Json, blocks_of, text_of
 from policyloop.integrations.frameworks import marks
 from policyloop.integrations.frameworks.history import History
@@ -27,10 +29,12 @@ class Answer(NamedTuple):
     approved: bool
     expires_at: float | None = None  # of the question, as it was first put
     digest: str = ""  # of that question
+    by: str = ""
+    reason: str = ""
 
 
 # Given the policy's question, if any, and whether the call is behind one that waits: a person's answer, if there is
-# one. It raises the framework's own exception to wait.
+# one. It raises the framework's own exception to wait, and so asks again if the approval was for another input.
 Permit = Callable[[PendingCall | None, bool], Answer | None]
 
 _LEFT_UNSEEN = "The framework left the run before its end, as it does at a recursion limit or when a stream is closed."
@@ -108,6 +112,7 @@ class FrameworkRun:
         runner.configure()
         session.recall(history.earlier, are_earlier=True)
         session.recall_labels(history.labels)
+        self._label_by_offered_names()
         for turn in history.turns:
             session.spent(turn.reply.message(), turns=1)
             session.recall(turn.calls, are_earlier=False)
@@ -173,7 +178,14 @@ class FrameworkRun:
         return session.is_over and not self._turn
 
     def _take(self, reply: Reply, message: Json) -> None:
-        self.session.replied(message, key=reply.key, server_calls=self._history.server_calls(reply))
+        server_calls = self._history.server_calls(reply)
+        self._label_by_offered_names()
+        self.session.replied(message, key=reply.key, server_calls=server_calls)
+
+    def _label_by_offered_names(self) -> None:
+        """A server call may have another name than its tool, and the session is told only the call's."""
+        policy = self.session.policy
+        self.session.recall_labels([label for name in self._history.offered for label in policy.tool(name).labels])
 
     def _take_last_words(self, *, is_final: bool) -> None:
         reply, self._last_words = self._last_words, None
@@ -240,7 +252,8 @@ class FrameworkRun:
                 raise
             if answer:
                 digest = question.digest if question else answer.digest or call.digest
-                session.answered(call.id, answer.approved, digest, expires_at=answer.expires_at)
+                details = {"expires_at": answer.expires_at, "by": answer.by, "reason": answer.reason}
+                session.answered(call.id, answer.approved, digest, **details)
             is_admitted = session.admit(call)
             if call.question is None:  # or else a read beside it has changed the verdict
                 return is_admitted
@@ -316,11 +329,17 @@ class FrameworkRun:
             session.admit(call)
             session.end_call(call)
             edit.content, edit.is_error = "\n\n".join([text_of(result.content), *call.notes]), True
-        else:
+        elif told.status == "ok":
             session.host_answered(told)
             judged = call.result()
-            if told.status == "ok" and judged["content"] != result.content:
+            if judged["content"] != result.content:
                 edit.content, edit.is_error = judged["content"], call.status != "ok"
+        else:
+            text = text_of(result.content)
+            hidden = session.setup.scrub(session.redacted(call.tool, text))
+            if hidden != text:
+                edit.content = hidden
+            session.host_answered(msgspec.structs.replace(told, content=hidden))
         edit.mark = self.mark(progress)
 
     @property

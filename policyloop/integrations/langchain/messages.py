@@ -7,6 +7,7 @@ from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, System
 from langgraph.types import Command
 
 from policyloop.checks.content import Content, Json, blocks_of, sendable, text_of, with_note
+from policyloop.checks.tool_types import offered_name
 from policyloop.integrations.frameworks import messages as neutral
 from policyloop.integrations.frameworks.marks import KEY, VERSION
 from policyloop.integrations.frameworks.messages import Item, Reply, Result, Said, Use
@@ -83,12 +84,13 @@ def _server_calls(message: AIMessage) -> list[Use | Result]:
     if isinstance(message.content, str) or all(each.get("type") in _OWN_BLOCKS for each in _blocks(message.content)):
         return []
     # LangChain gives some tools a name of its own, and a policy names them as they were offered.
-    names = {each.get("id"): each.get("name") for each in _blocks(message.content)}
+    written = {each.get("id"): each for each in _blocks(message.content)}
     calls: list[Use | Result] = []
     standard: list[Any] = message.content_blocks
     for block in standard:
         if block["type"] == "server_tool_call":
-            calls.append(Use(block["id"], names.get(block["id"]) or block["name"], block.get("args", {})))
+            use = written.get(block["id"], {})
+            calls.append(Use(block["id"], use.get("name") or block["name"], block.get("args", {}), offered_name(use)))
         elif block["type"] == "server_tool_result":
             output = text_of(result_content(block.get("output")))
             calls.append(Result(block["tool_call_id"], output, "failed" if block.get("status") == "error" else "ok"))

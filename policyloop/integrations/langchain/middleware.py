@@ -2,6 +2,7 @@
 
 import threading
 import uuid
+import warnings
 from collections import deque
 from collections.abc import Coroutine, Mapping, Sequence
 from functools import partial
@@ -32,6 +33,9 @@ from policyloop.loop.runner import Host
 from policyloop.loop.runtime import AsyncRuntime, Runtime, SyncRuntime, drive
 from policyloop.loop.values import value_text
 from policyloop.session import PendingCall, interrupted
+from policyloop.store.answers import Approve, Deny, given
+
+_STALE = "stale_answers"
 
 
 class PolicyMiddleware(AgentMiddleware[PolicyState, Any, Any]):
@@ -271,14 +275,33 @@ def _permit(call_id: str, asked: Mapping[str, Json], question: PendingCall | Non
         raise GraphInterrupt  # asks nothing, and is run again on resuming
     if question is None and call_id not in asked:  # a refusal stands even if the rule no longer asks
         return None
-    shown = dict(vars(question) if question else asked[call_id])
-    if call_id in asked:
-        shown["expires_at"] = asked[call_id].get("expires_at")
+    earlier = asked.get(call_id, {})
+    shown = dict(vars(question) if question else earlier)
+    is_changed = earlier.get("digest", shown.get("digest")) != shown.get("digest")
+    if earlier and not is_changed:
+        shown["expires_at"] = earlier.get("expires_at")
+    # The graph gives back every answer so far, oldest first. Those to the call as it was before do not count.
+    stale = 0 if is_changed else earlier.get(_STALE, 0)
+    number = 0
     while True:
-        answers = interrupt({KEY: shown})
-        approved = answers.get(call_id) if isinstance(answers, Mapping) else None
-        if isinstance(approved, bool):
-            return Answer(approved, shown["expires_at"], shown.get("digest", ""))
+        answers = interrupt({KEY: {**shown, _STALE: stale} if stale else shown})
+        number += 1
+        if is_changed:
+            stale = number
+        answer = _answer_in(answers, call_id) if number > stale else None
+        if answer:
+            return answer._replace(expires_at=shown["expires_at"], digest=shown.get("digest", ""))
+
+
+def _answer_in(answers: object, call_id: str) -> Answer | None:
+    approval = answers.get(call_id) if isinstance(answers, Mapping) else None
+    if not isinstance(approval, bool | Approve | Deny):
+        return None
+    answer = given(approval)
+    if answer.input is not None:
+        warnings.warn("LangChain cannot honour Approve(input=...), so the question is asked again", stacklevel=1)
+        return None
+    return Answer(answer.approved, by=answer.by, reason=answer.reason)
 
 
 def _other_answer(state: PolicyState) -> str | None:

@@ -227,8 +227,9 @@ class PolicyCapability(AbstractCapability[Any]):
             return returned[-1][1]
 
         def permit(question: PendingCall | None, is_behind: bool) -> Answer | None:
-            if ctx.tool_call_approved:
-                return Answer(True, *translate.kept_question(ctx.messages, use.id))
+            approval = _approval(ctx.messages, use, question, run.session.now()) if ctx.tool_call_approved else None
+            if approval:
+                return approval
             if question and validation and validation.error and not run.session.policy.tool(use.tool).rewrite_rules:
                 return Answer(True)  # nobody need be asked: the attempt can only raise that error
             if question:
@@ -287,6 +288,21 @@ class PolicyCapability(AbstractCapability[Any]):
         # As text, since a `prepare` function may change a schema in place.
         text = to_json([offered.tool_def.description, offered.tool_def.parameters_json_schema])
         return self._attachment.tool(offered.tool_def.name, text, json.loads, _function_holder(offered))
+
+
+def _approval(
+    messages: Sequence[parts.ModelMessage], use: neutral.Use, question: PendingCall | None, now: float
+) -> Answer | None:
+    """The framework's yes, unless the call has changed since the person was shown it."""
+    expires_at, shown = translate.kept_question(messages, use.id)
+    reply = translate.last_reply(messages)
+    if question is None or reply is None:
+        return Answer(True, expires_at, shown)
+    if not shown:  # the framework asked for its own reasons, or the mark was dropped. So it was asked with the reply
+        age = max(now - reply.timestamp.timestamp(), 0)
+        return Answer(True, question.expires_at - age if question.expires_at else None)
+    is_persons_edit = any(part.tool_call_id == use.id and translate.use_of(part) != use for part in reply.tool_calls)
+    return Answer(True, expires_at, shown) if shown == question.digest or is_persons_edit else None
 
 
 def _brings_results(ctx: RunContext[Any]) -> bool:

@@ -64,7 +64,7 @@ def reply_of(response: parts.ModelResponse) -> Reply:
         elif isinstance(part, parts.ToolCallPart):
             content.append(use_of(part).block())
         elif isinstance(part, parts.NativeToolCallPart):
-            server.append(use_of(part))
+            server.append(use_of(part)._replace(offered_as=part.tool_name.partition(":")[0]))  # "mcp_server:NAME"
         elif isinstance(part, parts.NativeToolReturnPart):
             text = part.model_response_str(wrap_if_error=False)
             server.append(Result(part.tool_call_id, text, "failed" if _is_server_error(part) else "ok"))
@@ -101,11 +101,11 @@ def last_reply(messages: Sequence[parts.ModelMessage]) -> parts.ModelResponse | 
 def keep_question(messages: Sequence[parts.ModelMessage], question: PendingCall) -> None:
     """On the reply, since a call that waits has no result to mark."""
     reply = last_reply(messages)
-    if reply:
+    if reply and kept_question(messages, question.id)[1] != question.digest:
         metadata = reply.metadata or {}
         mark: Json = {"version": VERSION}
         for name in ("expires_at", "digest"):
-            mark[name] = {question.id: getattr(question, name), **metadata.get(KEY, {}).get(name, {})}
+            mark[name] = {**metadata.get(KEY, {}).get(name, {}), question.id: getattr(question, name)}
         reply.metadata = {**metadata, KEY: mark}
 
 
