@@ -44,6 +44,7 @@ SILENCEABLE = (
     "unknown-tool",
     "unused-hint",
     "unused-param",
+    "unused-redaction",
     "unused-retry-class",
 )
 
@@ -128,6 +129,11 @@ def _unused(draft: Draft) -> Iterator[Finding]:
     for table, kind, use in ("hints", "hint", "a rule's `hint`"), ("retry", "retry-class", "a `retry` list"):
         places = (place for name, place in draft.declared[table].items() if (table, name) not in draft.used)
         yield from (finding(place, f"unused-{kind}", use) for place in places)
+    tables = [table for layer in draft.layers for table in layer.data.get("tools", {}).values()]
+    kinds = {kind for table in tables for kind in table.get("redact", ())}
+    for name, pattern in draft.layers.merged("redact", "named").items():
+        if name not in kinds:
+            yield finding(pattern.place, "unused-redaction", "a tool's `redact`")
     if not draft.findings:  # What an expression that did not compile reads is not known.
         yield from (finding(place, "unused-param", "an expression") for place in draft.unused_params().values())
 

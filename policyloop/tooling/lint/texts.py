@@ -10,8 +10,10 @@ from policyloop.cel.limits import MAX_STEPS
 from policyloop.cel.tree import Node
 from policyloop.policy import Finding
 from policyloop.policy.draft import Draft
+from policyloop.policy.model import Setting
 from policyloop.tooling.lint.constants import Constants, Text
 
+_BACKSPACE = "`\\b` here is a backspace, not a word's edge"
 _MATCHES = ("matches", ".matches")
 _SEARCHES = (".contains", ".startsWith", ".endsWith", ".indexOf", ".lastIndexOf")
 _LOOKS_LIKE_REGEX = re.compile(
@@ -35,6 +37,9 @@ _NEVER = {
 
 
 def text_findings(draft: Draft) -> Iterator[Finding]:
+    for pattern in _patterns(draft):
+        if "\b" in pattern.value:
+            yield pattern.place.finding("backspace", _BACKSPACE, "put it in 'single quotes'", severity="warning")
     for expression in draft.expressions.compiled:
         constants = Constants(expression, draft)
         for node in expression.program.tree.walk():
@@ -42,6 +47,15 @@ def text_findings(draft: Draft) -> Iterator[Finding]:
                 yield from _unreadable_params(node, constants)
                 yield from _mistaken_patterns(node, constants)
                 yield from _impossible_texts(node, constants)
+
+
+def _patterns(draft: Draft) -> Iterator[Setting]:
+    """The regexes that stand outside expressions."""
+    for layer in draft.layers:
+        yield from layer.settings("redact", "named").values()
+        for listed in (*layer.settings("redact").values(), *layer.settings("errors").values()):
+            if isinstance(listed.value, list):
+                yield from (Setting(each, listed.place.at(index)) for index, each in enumerate(listed.value))
 
 
 def _unreadable_params(call: Node, constants: Constants) -> Iterator[Finding]:
@@ -63,7 +77,7 @@ def _mistaken_patterns(call: Node, constants: Constants) -> Iterator[Finding]:
     for text in constants.texts(call.children[1]):
         if "\b" in text.value:
             help = "put it in 'single quotes' in TOML, and in CEL write r\"\\b\" and use `matches`"
-            yield text.finding("backspace", "`\\b` here is a backspace, not a word's edge", help, severity="warning")
+            yield text.finding("backspace", _BACKSPACE, help, severity="warning")
         elif call.value in _SEARCHES and _LOOKS_LIKE_REGEX.search(text.value[:1000]):
             message = f"{brief(text.value)} looks like a regex, but `{call.value[1:]}` takes plain text"
             yield text.finding("regex-as-text", message, "use `matches`", severity="warning")
