@@ -14,7 +14,7 @@ from policyloop.checks.content import Json
 from policyloop.cli.common import Problem, echo, echo_json, output_format
 from policyloop.cli.dlq_options import with_store
 from policyloop.store import NoSuchLetter, Store, answers, triage
-from policyloop.tooling.timeline import clip
+from policyloop.tooling.timeline import asked_for, clip
 
 Command = Callable[..., None]
 
@@ -92,7 +92,7 @@ def _each(store: Store, ids: tuple[str, ...], verb: str, record: Callable[[str],
         echo_json({"recorded": recorded, "errors": errors})
     else:
         for each in recorded:
-            echo(f"{each['id']}: {verb}: {each['tool']} {clip(json.dumps(each['input'], ensure_ascii=False), 200)}")
+            echo(f"{each['id']}: {verb}: {clip(asked_for(each), 250)}")
         for message in errors:
             echo(f"Error: {message}", err=True, fg="red")
         if recorded:

@@ -12,7 +12,7 @@ import click
 
 from policyloop.store.triage import Listing
 from policyloop.store.urls import redact
-from policyloop.tooling.timeline import Story
+from policyloop.tooling.timeline import Story, asked_for
 
 APP = "--app MODULE:FUNCTION"
 
@@ -73,7 +73,7 @@ def _findings(one: Listing, story: Story) -> Iterator[Step]:
 
 def _answers(one: Listing, story: Story) -> Iterator[Step]:
     for call in story.waiting:
-        name, which = _named(call.get("tool"), call.get("input")), f"--call {quoted(str(call.get('id')))}"
+        name, which = _short(asked_for(call)), f"--call {quoted(str(call.get('id')))}"
         if time.time() < (call.get("expires_at") or math.inf):
             yield Step(f"Approve {name}", command("approve", [one.id], which))
             yield Step("Or deny it", command("deny", [one.id], which))
@@ -82,7 +82,11 @@ def _answers(one: Listing, story: Story) -> Iterator[Step]:
 
 
 def _named(tool: object, given: object) -> str:
-    return shorten(f"{tool} {json.dumps(given, ensure_ascii=False)[:1000]}", 100, placeholder=" ...")
+    return _short(f"{tool} {json.dumps(given, ensure_ascii=False)}")
+
+
+def _short(text: str) -> str:
+    return shorten(text[:1000], 100, placeholder=" ...")
 
 
 def _redrive(one: Listing, why: str) -> Step:

@@ -43,7 +43,7 @@ class Story:
         self.unsettled = [past for past in self._doubted if past.id not in self._findings]
 
         self._messages = list(letter["messages"])
-        if pending:
+        if pending.get("content"):  # a quota asks before a request, when there is no reply
             self._messages.append({"role": "assistant", "content": pending.get("content")})
         self._names = _parallel_calls(self._messages)
 
@@ -130,8 +130,7 @@ class Story:
             if answer:
                 verb = "approved" if answer.approved else "denied"
                 edit = "" if answer.input is None else f", with the input {_json(answer.input)}"
-                what = _call(call.get("tool"), call.get("input"))
-                yield f"{answer.by or 'someone'} {verb} {what}{edit}. {answer.reason}".strip()
+                yield f"{answer.by or 'someone'} {verb} {asked_for(call)}{edit}. {answer.reason}".strip()
 
     def _decisions(self) -> Iterator[tuple[Json, Entry, bool]]:
         """Each with its entry, and whether it was made before the result or the reply that it is about."""
@@ -193,9 +192,18 @@ def when(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%d %H:%M:%S")
 
 
+def asked_for(question: Json) -> str:
+    """A call, or else what a quota's question about a request is for."""
+    given = question.get("input")
+    if question.get("tool") or not isinstance(given, dict):
+        return _call(question.get("tool"), given)
+    key = f" for {given['key']}" if given.get("key") else ""
+    return f"the rest of the run, past {given.get('limit')} of the quota {given.get('quota')}{key}"
+
+
 def _question(call: Json) -> str:
     deadline = f", until {when(call['expires_at'])} UTC" if call.get("expires_at") else ""
-    return _call(call.get("tool"), call.get("input")) + deadline
+    return asked_for(call) + deadline
 
 
 def _parallel_calls(messages: list[Json]) -> dict[str, str]:

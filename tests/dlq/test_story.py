@@ -121,3 +121,10 @@ def test_the_letters_of_every_release_are_told(dlq, local, path):
     local.put(letter)
     assert offered(dlq, letter["id"])[-1][:2] == ["resolve", letter["id"]]
     assert letter["id"] in dlq("report", "-o", "-").output
+
+
+def test_a_quotas_question_about_a_request_is_put_in_words():
+    quota = "quotas.daily = { per = '1d', key = '\"acme\"', max_runs = 0, on_exhausted = 'ask' }"
+    story = Story(Driver()([], policy=quota).state)
+    assert story.facts()["waiting"].startswith("the rest of the run, past max_runs of the quota daily for acme, until")
+    assert [entry.kind for entry in story.entries()] == ["user", "deciding"]
