@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m uv pip install --quiet --python $(BIN)/python
-EXTRAS := postgres,rabbitmq,sqs,mcp,pydantic-ai,langchain,agent-sdk,otel,sql
+EXTRAS := postgres,rabbitmq,sqs,mcp,pydantic-ai,langchain,agent-sdk,otel,sql,temporal
 
 .PHONY: demo test lint dev
 

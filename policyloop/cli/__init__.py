@@ -4,7 +4,21 @@ from importlib import import_module
 
 import click
 
-COMMANDS = ("demo", "run", "init", "lint", "test", "explain", "replay", "schema", "dlq", "quota", "hook", "mcp-proxy")
+COMMANDS = (
+    "demo",
+    "run",
+    "init",
+    "lint",
+    "test",
+    "explain",
+    "replay",
+    "schema",
+    "dlq",
+    "quota",
+    "hook",
+    "mcp-proxy",
+    "worker",
+)
 
 
 class LazyGroup(click.Group):

@@ -82,6 +82,17 @@ def load_module(name: str) -> ModuleType:
     return module
 
 
+def load_object(app: str, kind: str) -> Any:
+    """What `--app MODULE:NAME` names. `kind` is the word for it in a message."""
+    module, _, name = app.strip().rpartition(":")
+    if not (module and name):
+        raise Problem(f"--app takes MODULE:{kind.upper()} or FILE.py:{kind.upper()}, not {app!r}")
+    found = getattr(load_module(module), name, None)
+    if found is None:
+        raise Problem(f"{module} has no {kind} {name!r}")
+    return found
+
+
 def load_tools(path: str) -> list[Any]:
     """A Python file's `TOOLS` or `tools` list, or else its public functions and tool objects."""
     module = load_module(path)

@@ -11,7 +11,7 @@ from policyloop.cli.dlq_next import next_steps
 from policyloop.cli.dlq_options import letters, marks, moment, private_file, table, with_filters, with_store
 from policyloop.cli.dlq_redrive import redrive
 from policyloop.cli.dlq_report import report
-from policyloop.store import Letter, Store, StoreError, answers, breakers, chats, claims, quotas, triage
+from policyloop.store import Letter, Store, StoreError, answers, breakers, chats, claims, quotas, tasks, triage
 from policyloop.store.delivery import deliver
 from policyloop.store.letter import encode
 from policyloop.store.triage import Filter
@@ -176,8 +176,8 @@ def resolve(store: Store, chosen: Filter, everything: bool, note: str, output_fo
 def purge(store: Store, chosen: Filter, older_than: float, dry_run: bool, output_format: str) -> None:
     """Erase old letters for good. Open and paused ones go only if --state says so.
 
-    With no other filter, it also erases the stored chats that have had no message since, old write claims and
-    breakers, and the keys of quotas that have nothing left in their window.
+    With no other filter, it also erases the stored chats that have had no message since, old write claims,
+    breakers and tasks, and the keys of quotas that have nothing left in their window.
     """
     covers_chats = replace(chosen, state=()) == Filter()
     states = [state for state in chosen.state or triage.STATES if state != "running"]
@@ -195,6 +195,7 @@ def purge(store: Store, chosen: Filter, older_than: float, dry_run: bool, output
         breakers.purge(store.database, older_than)
         quotas.purge(store.database)
         answers.purge(store, older_than)
+        tasks.purge(store.database, older_than)
     if output_format == "json":
         echo_json({"purged": purged, "kept": kept, "dry_run": dry_run, **({"chats": len(idle)} if idle else {})})
         return

@@ -4,18 +4,23 @@ import sys
 from collections import Counter
 from collections.abc import Callable
 from contextlib import redirect_stdout
+from functools import partial
 from typing import Any
 
 import click
 
-from policyloop.cli.common import Problem, echo, echo_json, load_module, output_format
+from policyloop.cli.common import Problem, echo, echo_json, load_object, output_format
 from policyloop.cli.dlq_options import letters, table, with_filters
 from policyloop.store import Letter, Store, triage
 
 
 @click.command()
 @click.argument("ids", metavar="[ID]...", nargs=-1)
-@click.option("--app", metavar="MODULE:FUNCTION", help="Your function from a letter to engine.resume's outcome.")
+@click.option(
+    "--app",
+    metavar="MODULE:FUNCTION",
+    help="Your function from a letter to engine.resume's outcome, or the App whose workers are to resume it.",
+)
 @with_filters("open", "paused", choose_state=False)
 @click.option("--dry-run", is_flag=True, help="List what would be resumed.")
 @click.option("--limit", type=click.IntRange(1), help="Resume at most this many.")
@@ -53,7 +58,7 @@ def redrive(
         raise Problem("give --app MODULE:FUNCTION, or --dry-run")
     app_output = redirect_stdout(sys.stderr if output_format == "json" else sys.stdout)  # it may print
     with app_output:
-        function = _load(app) if app else None
+        function = _load(app, store, adopt=include_copies) if app else None
     included = {"unknown_writes": include_unknown_writes, "nested": include_nested, "copies": include_copies}
     results, due = [], []
     for one in reversed(triage.find(store, chosen)):
@@ -91,11 +96,15 @@ def redrive(
     sys.exit(1 if stopped or any(counts[kind] for kind in FAILURES) else 0)
 
 
-def _load(app: str) -> Callable[[Letter], Any]:
-    module, _, name = app.strip().rpartition(":")
-    if not (module and name):
-        raise Problem(f"--app takes MODULE:FUNCTION or FILE.py:FUNCTION, not {app!r}")
-    function: Callable[[Letter], Any] | None = getattr(load_module(module), name, None)
-    if not callable(function):
-        raise Problem(f"{module} has no function {name!r}")
-    return function
+def _load(name: str, store: Store, *, adopt: bool) -> Callable[[Letter], Any]:
+    """A function resumes each letter in this process, and a Temporal `App` has its workers do it."""
+    app = load_object(name, "function")
+    if callable(app):
+        function: Callable[[Letter], Any] = app
+        return function
+    if not hasattr(app, "redrive"):
+        raise Problem(f"{name} is neither a function nor an App of policyloop.integrations.temporal")
+    theirs = app.engine.store.database
+    if theirs.identity() != store.database.identity():
+        raise Problem(f"the letters are in {store.database.name}, but the app's engine uses {theirs.name}")
+    return partial(app.redrive, adopt=adopt)

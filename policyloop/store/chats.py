@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
+from policyloop.checks.content import sendable
 from policyloop.core.apply import apply
 from policyloop.core.events import RunStarted
 from policyloop.core.serialiser import decode_page
@@ -25,6 +26,8 @@ class Loaded(NamedTuple):
 def check_name(name: object) -> str:
     if not isinstance(name, str) or not name.strip() or len(name) > MAX_NAME_CHARS:
         raise ValueError(f"a chat's id must be text of 1 to {MAX_NAME_CHARS} characters, not {name!r:.80}")
+    if sendable(name) != name:
+        raise ValueError(f"a chat's id must be valid Unicode, not {name!r}")
     return name
 
 
@@ -73,6 +76,7 @@ def idle(database: Database, since: float, spared: Collection[str]) -> list[str]
     states = ["running", *spared]
     waiting = f"SELECT 1 FROM policyloop_letters WHERE chat = name AND {rows.STATE} IN ({', '.join('?' * len(states))})"
     select = f"SELECT name FROM policyloop_chats WHERE updated_at < ? AND NOT EXISTS ({waiting})"
+    select += " AND NOT EXISTS (SELECT 1 FROM policyloop_tasks WHERE chat = name AND state = 'due')"
     return [unescape(name) for (name,) in database.read(select, since, *states)]
 
 
@@ -81,7 +85,7 @@ def has_letters(database: Database, name: str) -> bool:
 
 
 def delete(database: Database, name: str, *, idle_since: float | None = None) -> bool:
-    """Erase a chat and its letters, but for an open one with an unknown write. Returns whether it was erased.
+    """Erase a chat, its tasks and its letters, but for an open one with an unknown write. Returns whether it did.
 
     With `idle_since` a chat is spared that has had a message since.
     """
@@ -104,6 +108,7 @@ def delete(database: Database, name: str, *, idle_since: float | None = None) ->
                 sql("UPDATE policyloop_letters SET holder = 'purged' WHERE id = ?", letter_id)
                 sql.each(rows.erase(letter_id, keep_id=True))
         sql.each([pages.erase(pages.journal_of(name)), ("DELETE FROM policyloop_chats WHERE name = ?", (column,))])
+        sql("DELETE FROM policyloop_tasks WHERE chat = ? AND (state <> 'due' OR ?)", column, idle_since is None)
         return bool(found)
 
     return database.write(erase)

@@ -49,5 +49,13 @@ MIGRATIONS: dict[int, tuple[str, ...]] = {
         "CREATE INDEX policyloop_by_end ON policyloop_uses (account, is_spare, ends_at)",
         """CREATE TABLE policyloop_breakers (
             key TEXT PRIMARY KEY, failures BIGINT NOT NULL, since DOUBLE PRECISION NOT NULL)""",
+        """CREATE TABLE policyloop_tasks (
+            id TEXT PRIMARY KEY, chat TEXT NOT NULL, key TEXT NOT NULL, number BIGINT NOT NULL, queue TEXT NOT NULL,
+            state TEXT NOT NULL DEFAULT 'due', is_cancelled INTEGER NOT NULL DEFAULT 0, body TEXT NOT NULL,
+            first_id TEXT NOT NULL, problem TEXT NOT NULL DEFAULT '', ending TEXT NOT NULL DEFAULT '',
+            letter_id TEXT NOT NULL DEFAULT '', answers BIGINT NOT NULL DEFAULT 0, expires_at DOUBLE PRECISION,
+            turn BIGINT NOT NULL DEFAULT 0, resumes BIGINT NOT NULL DEFAULT 0, wake_after DOUBLE PRECISION NOT NULL,
+            wake_at DOUBLE PRECISION NOT NULL, updated_at DOUBLE PRECISION NOT NULL, UNIQUE (chat, number))""",
+        "CREATE INDEX policyloop_unfinished ON policyloop_tasks (chat, number) WHERE state IN ('due', 'waiting')",
     ),
 }

@@ -14,6 +14,7 @@ from policyloop.store import AlreadyResumed, LeaseLost, Letter, NoSuchLetter, St
 from policyloop.store.errors import WrongStore
 from policyloop.store.lease import Redriven, redriven
 from policyloop.store.letter import DEMO_POLICY
+from policyloop.store.tasks import Ending
 from policyloop.store.triage import Filter, Listing, find
 
 FAILURES = ("tripped", "summarized", "truncated", "over_budget", "error")
@@ -137,22 +138,27 @@ class Redrive:
         outcome = self._app(letter)
         if inspect.isawaitable(outcome):
             outcome = asyncio.run_coroutine_threadsafe(_awaited(outcome), self._loop).result()
+        if isinstance(outcome, Ending):  # a worker has resumed it
+            return self._result(letter_id, outcome)
         if not hasattr(outcome, "dead_letter_id"):
             self.stop(f"{_CONTRACT}, not {type(outcome).__name__}")
             return Result(letter_id, "error", self.stopped)
         if outcome.dead_letter_error:
             raise StoreError(outcome.dead_letter_error)
-        if outcome.status == "completed" and outcome.dead_letter_id:
-            return Result(letter_id, "unsettled", _UNSETTLED, outcome.dead_letter_id)
-        if outcome.dead_letter_id == letter_id:
-            return Result(letter_id, "over_budget", outcome.reason)
+        return self._result(letter_id, Ending.of(outcome.state))
+
+    def _result(self, letter_id: str, ending: Ending) -> Result:
+        if ending.status == "completed" and ending.dead_letter_id:
+            return Result(letter_id, "unsettled", _UNSETTLED, ending.dead_letter_id)
+        if ending.dead_letter_id == letter_id:
+            return Result(letter_id, "over_budget", ending.reason)
         if self._is_open(letter_id):
             self.stop(f"{letter_id} is still open: {_CONTRACT}")
             return Result(letter_id, "error", self.stopped)
-        if outcome.status == "completed":
+        if ending.status == "completed":
             return Result(letter_id, "completed")
-        next_id = outcome.state["id"] if outcome.status == "paused" else outcome.dead_letter_id
-        return Result(letter_id, outcome.status, f"{outcome.rule}: {outcome.reason}", next_id)
+        next_id = ending.state_id if ending.status == "paused" else ending.dead_letter_id
+        return Result(letter_id, ending.status, f"{ending.rule}: {ending.reason}", next_id)
 
     def _is_open(self, letter_id: str) -> bool:
         return any(map(is_due, find(self._store, Filter(id=[letter_id]))))

@@ -219,6 +219,7 @@ def test_purge_covers_old_chats_and_claims_but_spares_one_that_waits(replica, st
     [
         (lambda: Engine().chat(81), "must be text"),
         (lambda: Engine().chat("x" * 201), "200 characters"),
+        (lambda: Engine().chat("\ud800"), "valid Unicode"),
         (lambda: send(Engine().chat("c"), [], " "), "not blank"),
         (lambda: send(Engine().chat("c"), [], previous={}), "keeps its own history"),
         (lambda: send(Engine().chat("c"), [], key=7), "key must be text"),
