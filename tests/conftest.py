@@ -23,10 +23,16 @@ def no_secrets(tmp_path_factory):
     return tmp_path_factory.mktemp("secrets")
 
 
+@pytest.fixture(scope="session")
+def cache_dir(tmp_path_factory):
+    return tmp_path_factory.mktemp("cache")
+
+
 @pytest.fixture(autouse=True)
-def private_state_dir(tmp_path, monkeypatch, no_secrets):
+def private_state_dir(tmp_path, monkeypatch, no_secrets, cache_dir):
     """No test touches the user's own store."""
     monkeypatch.setenv("POLICYLOOP_STATE_DIR", str(tmp_path / "state"))
+    monkeypatch.setenv("POLICYLOOP_CACHE_DIR", str(cache_dir))
     monkeypatch.setenv("POLICYLOOP_ENV_FILE", os.devnull)
     monkeypatch.setenv("POLICYLOOP_SECRETS_DIR", str(no_secrets))
     monkeypatch.delenv("POLICYLOOP_STORE", raising=False)

@@ -86,6 +86,26 @@ session.finish("Hello.")
     assert "complete by model.end_turn" in python("-c", program, "enabled")
 
 
+def test_a_command_keeps_the_parse_table_and_a_damaged_or_shared_one_does_no_harm(tmp_path, monkeypatch):
+    def lint():
+        assert "no errors" in python("-m", "policyloop", "lint", "policies/coding.toml", cwd=ROOT)
+
+    monkeypatch.delenv("POLICYLOOP_CACHE_DIR")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    lint()
+    [table] = (tmp_path / "policyloop").iterdir()
+    whole, written = table.read_bytes(), table.stat().st_mtime_ns
+    lint()
+    assert table.stat().st_mtime_ns == written
+    table.write_bytes(whole[:1000])
+    lint()
+    assert len(table.read_bytes()) > 1000
+    table.unlink()
+    table.parent.chmod(0o777)
+    lint()
+    assert not table.exists()
+
+
 def test_a_wheel_runs_the_demo_outside_the_checkout(tmp_path):
     python("-m", "hatchling", "build", "--target", "wheel", "--directory", tmp_path, cwd=ROOT)
     [wheel] = tmp_path.glob("*.whl")

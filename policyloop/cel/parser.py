@@ -1,9 +1,7 @@
 """Tokens to a tree, by cel-python's grammar. Macros are recognised here."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache
-from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 from policyloop.cel import lexer
@@ -20,10 +18,6 @@ _RESERVED = {
     *("as", "break", "const", "continue", "else", "for", "function", "if", "import"),
     *("let", "loop", "namespace", "package", "return", "var", "void", "while"),
 }
-_TRAILING_COMMAS = """
-%override list_lit: "[" (expr ",")* [expr] "]"
-%override map_lit: "{" (expr ":" expr ",")* [expr ":" expr] "}"
-"""
 
 Parts = list[Any]  # the tokens and finished nodes that a grammar rule matched
 
@@ -37,21 +31,12 @@ def parse(source: str) -> Node:
 
 @cache
 def _parser() -> Callable[[str], Node]:
-    # Lark is loaded on first use. Importing celpy would be slow and would raise the recursion limit.
+    # Lark is loaded on first use.
     import lark
 
-    class Lexer(lark.lexer.Lexer):
-        def __init__(self, configuration: Any) -> None:
-            self.symbols = {terminal.pattern.value: terminal.name for terminal in configuration.terminals}
+    from policyloop.cel.grammar import parser_with
 
-        def lex(self, source: str) -> Iterator[lark.Token]:  # type: ignore[override]
-            for group, text, offset in lexer.tokens(source):
-                yield lark.Token(self.symbols[text] if group == "symbol" else group, text, offset)
-
-    package: Any = find_spec("celpy")
-    grammar = Path(package.origin).with_name("cel.lark").read_text(encoding="utf-8") + _TRAILING_COMMAS
-    options = {"lexer": Lexer, "transformer": _Builder(), "keep_all_tokens": True, "maybe_placeholders": False}
-    parser: Any = lark.Lark(grammar, parser="lalr", start="expr", **options)
+    parser = parser_with(_Builder())
 
     def run(source: str) -> Node:
         try:

@@ -10,7 +10,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 
-from policyloop.log import logger
 from policyloop.store.database import Database, escape
 from policyloop.store.errors import StoreError
 from policyloop.store.rows import load
@@ -100,6 +99,8 @@ class Courier:
                 more, self._failing = bool(self._database.read(owed, redact(self._url))), False
             except Exception as error:
                 if not self._failing:
+                    from policyloop.log import logger  # slow to import, and every command reads the store
+
                     logger.warning("Dead letters wait in the store: {}", error)
                 more, self._failing, backoff = True, True, min(backoff * 2, MAX_BACKOFF)
             with self._changed:

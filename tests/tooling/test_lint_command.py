@@ -151,7 +151,9 @@ def test_sarif():
 def test_lint_needs_no_sdk_and_no_environment():
     Path("p.toml").write_text(EVERY_KEY, encoding="utf-8")
     command = [sys.executable, "-X", "importtime", "-m", "policyloop", "lint", "p.toml"]
-    result = subprocess.run(command, env={}, capture_output=True, text=True, cwd=Path.cwd(), check=True)
+    result = subprocess.run(
+        command, env={"POLICYLOOP_CACHE_DIR": ""}, capture_output=True, text=True, cwd=Path.cwd(), check=True
+    )
     assert "policyloop.policy" in result.stderr
     assert "anthropic" not in result.stderr
 
