@@ -3,16 +3,12 @@
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
 
 from policyloop.cli import main
-
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
-FENCE = re.compile(r"^```([^\n]*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+from tests.support.manual import FENCE, PAGES, ROOT, blocks, first_policy, pages_with
 
 # Pages may show a real client. Here it is a scripted one, and the page's first policy is `policy.toml`.
 PRELUDE = """
@@ -23,20 +19,6 @@ _anthropic.Anthropic = lambda **given: _real(
     **{"api_key": "scripted", "http_client": _httpx2.Client(transport=_transport), **given}
 )
 """
-
-
-def blocks(page, language):
-    return [body for tag, body in FENCE.findall(page.read_text(encoding="utf-8")) if tag == language]
-
-
-def first_policy(page):
-    return [*blocks(page, "toml"), "version = 1"][0]
-
-
-def pages_with(language):
-    return pytest.mark.parametrize(
-        "page", [page for page in PAGES if blocks(page, language)], ids=lambda page: page.name
-    )
 
 
 @pages_with("python")
