@@ -61,7 +61,9 @@ def folder(tmp_path, monkeypatch):
         "tools.py": blocks(page, "python tools")[0],
         "app.py": APP,
         "last-week.jsonl": json.dumps(history),
+        ".claude/projects/last-week.jsonl": json.dumps(history),
     }.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(text, encoding="utf-8")
     yield
     for module in ("app", "tools"):
@@ -77,6 +79,7 @@ def test_a_command_succeeds(words, folder, monkeypatch):
     if words[0] == "run":
         client = ScriptedModel([call("get_order", {"order_id": 7}), "Done."]).client()
         monkeypatch.setattr(anthropic, "Anthropic", lambda: client)
+    words = [str(Path(word).expanduser()) if word.startswith("~") else word for word in words]
     result = CliRunner().invoke(main, words, catch_exceptions=False)
     assert result.exit_code == 0, result.output
 
