@@ -290,6 +290,19 @@ def test_an_approval_does_not_count_for_an_input_that_has_changed(chat_of, secon
     assert (chat.answer(second_answer).text, shop.charges) == ("Done.", charges)
 
 
+@pytest.mark.parametrize(("amount", "hours", "charges"), [(5, 3, [5]), (5, 5, []), (900, 3, [])])
+def test_a_question_outlasts_an_update_of_langchains_state(amount, hours, charges):
+    shop = Shop()
+    chat = LangChainChat(engine_for(rule("tool_call", "ask", expires="4h")), [charge(5), "Done."], shop.tools)
+    chat.send()
+    chat.engine.shared.clock.sleep(hours * 3600)
+    message = chat.messages[-1]
+    message.tool_calls[0]["args"] = {"amount": amount}
+    chat.agent.update_state(THREAD, {"messages": [message]})
+    chat.answer(True)
+    assert (shop.charges, bool(chat.waiting)) == (charges, amount == 900)
+
+
 def test_pydantic_ai_asks_again_if_the_stored_call_was_edited():
     shop = Shop()
     chat = PydanticChat(engine_for(ASK), [charge(5), "Done."], shop.tools)

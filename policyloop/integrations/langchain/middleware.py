@@ -23,7 +23,7 @@ from policyloop.integrations.frameworks.marks import KEY
 from policyloop.integrations.frameworks.messages import Result
 from policyloop.integrations.frameworks.run import Answer, Edit, FrameworkRun
 from policyloop.integrations.langchain import messages as translate
-from policyloop.integrations.langchain.state import PolicyState, Slot, checkpointer_of, paused_step
+from policyloop.integrations.langchain.state import STALE, PolicyState, Slot, checkpointer_of, paused_step
 from policyloop.integrations.langchain.tools import Invocation, is_allowed, tool_of
 from policyloop.loop.attempts import is_control_flow
 from policyloop.loop.events import Listener
@@ -34,8 +34,6 @@ from policyloop.loop.runtime import AsyncRuntime, Runtime, SyncRuntime, drive
 from policyloop.loop.values import value_text
 from policyloop.session import PendingCall, interrupted
 from policyloop.store.answers import Approve, Deny, given
-
-_STALE = "stale_answers"
 
 
 class PolicyMiddleware(AgentMiddleware[PolicyState, Any, Any]):
@@ -281,10 +279,10 @@ def _permit(call_id: str, asked: Mapping[str, Json], question: PendingCall | Non
     if earlier and not is_changed:
         shown["expires_at"] = earlier.get("expires_at")
     # The graph gives back every answer so far, oldest first. Those to the call as it was before do not count.
-    stale = 0 if is_changed else earlier.get(_STALE, 0)
+    stale = 0 if is_changed else earlier.get(STALE, 0)
     number = 0
     while True:
-        answers = interrupt({KEY: {**shown, _STALE: stale} if stale else shown})
+        answers = interrupt({KEY: {**shown, STALE: stale} if stale else shown})
         number += 1
         if is_changed:
             stale = number

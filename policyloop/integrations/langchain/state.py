@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Annotated, Any, NamedTuple, NotRequired, Self
 
@@ -18,6 +18,8 @@ from policyloop.integrations.frameworks.run import FrameworkRun
 from policyloop.loop.outcome import Outcome
 from policyloop.loop.runtime import Runtime
 from policyloop.store import Letter
+
+STALE = "stale_answers"  # in a question: how many of the answers so far were to the call as it was before
 
 
 class Slot(dict[str, Any]):
@@ -83,11 +85,21 @@ async def paused_step(runtime: Runtime, request: ToolCallRequest) -> PausedStep:
     read = saver.aget_tuple if runtime.is_async else saver.get_tuple
     saved = await runtime.resolve(read({"configurable": {"thread_id": task.thread_id, **place}}))
 
-    results, asked = [], {}
-    for _, channel, value in saved.pending_writes if saved else ():
-        for item in value if isinstance(value, list | tuple) else [value]:
-            if channel == "messages" and isinstance(item, ToolMessage):
-                results.append(item)
-            elif channel == "__interrupt__" and isinstance(item.value, dict) and KEY in item.value:
-                asked[item.value[KEY]["id"]] = item.value[KEY]
+    results = [item for item in _written(saved, "messages") if isinstance(item, ToolMessage)]
+    asked = _questions(saved)
+    # `update_state` makes a checkpoint with no questions or answers, but the person has seen those before it.
+    while not asked and saved and saved.metadata.get("source") == "update" and saved.parent_config:
+        saved = await runtime.resolve(read(saved.parent_config))
+        asked = {call_id: {**question, STALE: 0} for call_id, question in _questions(saved).items()}
     return PausedStep(results, asked)
+
+
+def _questions(saved: Any) -> dict[str, Json]:
+    values = (item.value for item in _written(saved, "__interrupt__"))
+    return {value[KEY]["id"]: value[KEY] for value in values if isinstance(value, dict) and KEY in value}
+
+
+def _written(saved: Any, wanted: str) -> Iterator[Any]:
+    for _, channel, value in saved.pending_writes if saved else ():
+        if channel == wanted:
+            yield from value if isinstance(value, list | tuple) else [value]
