@@ -15,7 +15,7 @@ from typing import Any
 
 from policyloop.checks.errors.commands import last_line
 from policyloop.checks.errors.common import LOST, UNKNOWN, attribute, frames_of, package_of, text_of
-from policyloop.checks.errors.earlier import earlier_tries, has_retried, held_replies, may_have_retried
+from policyloop.checks.errors.earlier import earlier_tries, follows_a_write, has_retried, held_replies, may_have_retried
 from policyloop.checks.errors.libraries import read, read_validation
 from policyloop.checks.errors.network import is_wrapper
 from policyloop.checks.errors.origin import FRAMEWORKS, ToolCode
@@ -137,7 +137,7 @@ class _Classifier:
         if link.is_about_input:
             return True
         if link.is_recognised:
-            return not may_have_retried(error, self.code, self.input)
+            return not (may_have_retried(error, self.code, self.input) or follows_a_write(error, self.code))
         if error is outermost:
             return False
         if isinstance(outermost, ToolError) and outermost.kind != "failed":  # the tool has said what this one meant

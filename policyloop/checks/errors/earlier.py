@@ -1,9 +1,10 @@
-"""Signs that a request went out before the one that failed: a retry, a redirect, or a reply that the tool holds.
+"""Signs that a request went out before the one that failed: a retry, a redirect, a held reply or an earlier step.
 
 A refusal speaks only for the last request. Libraries seldom say in their errors that there were others, but the
 frames of the traceback still have their counters.
 """
 
+import ast
 import re
 from collections.abc import Container, Iterator
 from contextvars import Context
@@ -14,6 +15,7 @@ from policyloop.checks.errors.commands import by_exit
 from policyloop.checks.errors.common import LOST, UNKNOWN, attribute, class_names, frames_of, package_of
 from policyloop.checks.errors.http import by_status, status_of
 from policyloop.checks.errors.origin import FRAMEWORKS, ToolCode
+from policyloop.checks.errors.source import SENDING_CALLS, callee, end_of, place_of, start_of
 from policyloop.checks.fault import Fault
 
 # By package: the local variable that counts tries, and its value during the first.
@@ -31,6 +33,8 @@ _COUNTER_NAME = re.compile(r"_?(attempt|retry|try)(_?(no|num|number|count|index)
 _RETRY_NAME = re.compile(r"(?i)retry|retrie|backoff")
 _HTTP_CLIENTS = {"requests", "httpx", "httpx2", "aiohttp", "urllib3", "http"}
 _POSTS_THAT_READ = re.compile(r"(?i)token|auth|login|search|query")
+_READING_METHODS = ("GET", "HEAD", "OPTIONS")
+_WRITING_CALLS = SENDING_CALLS - {"put", "delete"}  # queues, caches and ORMs have these two, and send nothing
 
 
 def earlier_tries(exc: BaseException, context: Context | None) -> Iterator[Fault]:
@@ -92,6 +96,50 @@ def held_replies(exc: BaseException, code: ToolCode, *, is_explained: bool) -> I
                     yield UNKNOWN
 
 
+def follows_a_write(exc: BaseException, code: ToolCode) -> bool:
+    """Whether the tool's source shows a write in a step before the one that was refused."""
+    may_be_its_reply = bool(status_of(exc)) and attribute(exc, "response.request.method") not in _READING_METHODS
+    entries = code.path_to(exc)
+    # A host that runs the tool itself is in the traceback too, and its requests are not the tool's.
+    first = next((index for index, each in enumerate(entries) if each.tb_frame.f_code.co_name == code.tool), 0)
+    for entry in entries[first:]:
+        place = place_of(entry) if code.owns(entry.tb_frame) else None
+        if place is None:
+            continue
+        function, failed = place
+        writes = [call for step in _steps_before(function, failed) for call in _writes_in(step)]
+        if may_be_its_reply and not _writes_in(failed):
+            writes = writes[:-1]  # as in `reply.raise_for_status()`
+        if writes:
+            return True
+    return False
+
+
+def _steps_before(holder: ast.AST, failed: ast.AST) -> Iterator[ast.AST]:
+    """The statements that have surely begun before it. Those of another branch or an earlier loop need not have."""
+    for _, block in ast.iter_fields(holder):
+        steps = block if isinstance(block, list) else []
+        for index, step in enumerate(steps):
+            if isinstance(step, ast.stmt | ast.ExceptHandler) and start_of(step) <= start_of(failed) < end_of(step):
+                yield from _unconditional(steps[:index])
+                yield from _steps_before(step, failed)
+
+
+def _unconditional(steps: list[ast.AST]) -> Iterator[ast.AST]:
+    for step in steps:
+        if isinstance(step, ast.With | ast.AsyncWith):
+            yield from (item.context_expr for item in step.items)
+        if isinstance(step, ast.With | ast.AsyncWith | ast.Try):
+            yield from _unconditional([*step.body])
+        elif isinstance(step, ast.Expr | ast.Assign | ast.AnnAssign):
+            yield step
+
+
+def _writes_in(node: ast.AST) -> list[ast.Call]:
+    calls = [each for each in ast.walk(node) if isinstance(each, ast.Call) and callee(each) in _WRITING_CALLS]
+    return [call for call in calls if not (call.args and _POSTS_THAT_READ.search(ast.unparse(call.args[0])))]
+
+
 def _counts(frame: FrameType, input: Container[str]) -> list[int]:
     names = (name for name in frame.f_code.co_varnames if _COUNTER_NAME.fullmatch(name) and name not in input)
     return [count for count in map(frame.f_locals.get, names) if type(count) is int]
@@ -143,4 +191,4 @@ def _follows_a_redirect(frame: FrameType) -> bool:
 
 def _is_write(response: Any) -> bool:
     method = attribute(response, "request.method") or attribute(response, "method") or attribute(response, "_method")
-    return method not in ("GET", "HEAD", "OPTIONS") and not _POSTS_THAT_READ.search(str(attribute(response, "url")))
+    return method not in _READING_METHODS and not _POSTS_THAT_READ.search(str(attribute(response, "url")))

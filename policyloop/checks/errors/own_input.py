@@ -6,18 +6,13 @@ nothing in it that a call of unknown effect has returned. Without the source, no
 """
 
 import ast
-import linecache
 from collections.abc import Iterator, Mapping
-from functools import lru_cache
-from itertools import islice
-from types import FrameType, TracebackType
+from types import FrameType
 from typing import Any
 
 from policyloop.checks.errors.common import attribute, names, package_of
 from policyloop.checks.errors.origin import FRAMEWORKS, ToolCode
-
-_Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
-
+from policyloop.checks.errors.source import SENDING_CALLS, Function, callee, end_of, place_of, start_of
 
 # Packages that read values, and have no effect.
 _PARSERS = names(
@@ -32,8 +27,6 @@ _PURE_CALLS = names(
 )
 _PURE_METHODS = frozenset([*dir(str), *dir(dict), "decode"])
 _ADDING_METHODS = names("update setdefault append extend insert add write")
-# After one of these, even a failure on the input comes too late.
-_SENDING_CALLS = names("post put patch delete commit sendall sendmail send_message publish insert_one insert_many")
 _COMPREHENSIONS = names("<listcomp> <setcomp> <dictcomp> <genexpr>")
 _CALLERS = FRAMEWORKS | {"pydantic", "asyncio", "concurrent", "contextlib", "anyio"}
 
@@ -61,7 +54,7 @@ def is_about_input(exc: BaseException, code: ToolCode, input: Mapping[str, Any])
         if not is_last and package_of(frames[index + 1]) in FRAMEWORKS:
             is_passed_input = False
             continue  # a middleware of the application's, on the way to the tool
-        place = _place_of(entries[index])
+        place = place_of(entries[index])
         if place is None or _has_sent(*place):
             return False
         function, failed = place
@@ -92,7 +85,7 @@ def _rejects_arguments(exc: Any, input: Mapping[str, Any]) -> bool:
 class _Flow:
     """Where a function's variables get their values. With no `input`, every parameter holds a part of it."""
 
-    def __init__(self, function: _Function, input: Mapping[str, Any] | None) -> None:
+    def __init__(self, function: Function, input: Mapping[str, Any] | None) -> None:
         signature = function.args
         named = {each.arg for each in (*signature.posonlyargs, *signature.args, *signature.kwonlyargs)}
         self._input = named - {"self", "cls"} if input is None else named & input.keys()
@@ -109,7 +102,7 @@ class _Flow:
         return all(self.is_pure(node) for node in nodes if isinstance(node, ast.Call))
 
     def is_pure(self, call: ast.Call) -> bool:
-        if _callee(call) in _PURE_CALLS:
+        if callee(call) in _PURE_CALLS:
             return True
         is_method = isinstance(call.func, ast.Attribute) and call.func.attr in _PURE_METHODS
         return is_method and self.reads_input(call.func)
@@ -128,7 +121,7 @@ class _Flow:
                     pending += self._values.get(node.id, ())
 
 
-def _assignments(function: _Function) -> Iterator[tuple[str, ast.AST]]:
+def _assignments(function: Function) -> Iterator[tuple[str, ast.AST]]:
     """Each variable with each value that it is given. `a[b] = c` and `a.append(c)` count as giving `c` to `a`."""
     for node in ast.walk(function):
         targets: list[ast.AST]
@@ -162,60 +155,14 @@ def _bound_names(target: ast.AST) -> list[str]:
     return []
 
 
-def _is_first_statement(failed: ast.AST, function: _Function) -> bool:
+def _is_first_statement(failed: ast.AST, function: Function) -> bool:
     if isinstance(function, ast.Lambda):
         return function.body is failed
     statements = function.body[1:] if ast.get_docstring(function) else function.body
     return getattr(statements[0], "value", None) is failed
 
 
-def _has_sent(function: _Function, failed: Any) -> bool:
-    calls = (node for node in ast.walk(function) if isinstance(node, ast.Call) and _callee(node) in _SENDING_CALLS)
-    return any(_end(call) <= _start(failed) for call in calls)
-
-
-def _callee(call: ast.Call) -> str:
-    return str(getattr(call.func, "attr", None) or getattr(call.func, "id", ""))
-
-
-def _place_of(entry: TracebackType) -> tuple[_Function, ast.AST] | None:
-    """The function in which a frame stopped, and the smallest node that holds the operation."""
-    frame = entry.tb_frame
-    line, end_line, column, end_column = next(islice(frame.f_code.co_positions(), entry.tb_lasti // 2, None))
-    if line is None or end_line is None or column is None or end_column is None:
-        return None
-    node: ast.AST = _parsed("".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals)))
-    function = None
-    start, end = (line, column), (end_line, end_column)
-    while inner := next((each for each in _parts(node) if _start(each) <= start and end <= _end(each)), None):
-        if isinstance(node, _Function):
-            function = node
-        node = inner
-    if function is None:
-        return None
-    return function, node.value if isinstance(node, ast.Await) else node
-
-
-def _parts(node: ast.AST) -> Iterator[ast.AST]:
-    """Its children that have a place in the source. A `with` item, for one, has none, but its own children do."""
-    for child in ast.iter_child_nodes(node):
-        if hasattr(child, "lineno"):
-            yield child
-        else:
-            yield from _parts(child)
-
-
-def _start(node: Any) -> tuple[int, int]:
-    return node.lineno, node.col_offset
-
-
-def _end(node: Any) -> tuple[int, int]:
-    return node.end_lineno, node.end_col_offset
-
-
-@lru_cache(maxsize=32)
-def _parsed(source: str) -> ast.Module:
-    try:
-        return ast.parse(source)
-    except SyntaxError:  # the file has changed since it was loaded
-        return ast.parse("")
+def _has_sent(function: Function, failed: Any) -> bool:
+    """Then even a failure on the input comes too late."""
+    calls = (node for node in ast.walk(function) if isinstance(node, ast.Call) and callee(node) in SENDING_CALLS)
+    return any(end_of(call) <= start_of(failed) for call in calls)
