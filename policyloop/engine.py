@@ -3,7 +3,6 @@
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import wait
 from functools import partial
 from typing import Any, Self
 
@@ -250,7 +249,7 @@ class Engine:
     def close(self) -> None:
         """Wait briefly for cancelled runs to be stored, stop watching, and give undelivered letters a last try."""
         cancelled = [runner for runner in self.shared.running.copy() if runner.is_cancelled]
-        wait([WORKERS.submit(runner.store_cancelled) for runner in cancelled], SHUTDOWN_SECONDS)
+        WORKERS.run_all([runner.store_cancelled for runner in cancelled], SHUTDOWN_SECONDS)
         for watcher in filter(None, (self._watcher, self._shadow_watcher)):
             watcher.close()
         self.store.close()

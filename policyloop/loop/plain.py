@@ -2,12 +2,12 @@
 
 import base64
 import json
-import marshal
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from pydantic_core import to_jsonable_python
 
 from policyloop.checks.content import Content, Json, sendable
@@ -29,8 +29,8 @@ def plain(value: Any) -> Any:
 
 
 def copied(value: Json) -> Json:
-    """A deep copy of what is plain already, several times faster than `copy.deepcopy`."""
-    copy: Json = marshal.loads(marshal.dumps(value))
+    """A deep copy of what is plain already. It shares the strings, so their length costs nothing."""
+    copy: Json = msgspec.to_builtins(value)
     return copy
 
 

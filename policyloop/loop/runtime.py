@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 
 from policyloop.checks.fault import ToolError
 from policyloop.loop.clock import Clock, SystemClock
-from policyloop.loop.workers import WORKERS, Ended, caught
+from policyloop.loop.workers import WORKERS, Ended, Pending, caught
 
 T = TypeVar("T")
 Step = Coroutine[Any, Any, T]
@@ -44,7 +44,7 @@ class Runtime(ABC):
         return ended or (None, TimeoutError(f"The call gave no result in {timeout:.3g} seconds."))
 
     @abstractmethod
-    async def wait(self, future: Future[Ended], timeout: float) -> Ended | None:
+    async def wait(self, future: Pending, timeout: float) -> Ended | None:
         """None if the time passes first. The future is cancelled if it has not begun, and never waited for again."""
 
     @abstractmethod
@@ -83,7 +83,7 @@ class Runtime(ABC):
 class SyncRuntime(Runtime):
     is_async = False
 
-    async def wait(self, future: Future[Ended], timeout: float) -> Ended | None:
+    async def wait(self, future: Pending, timeout: float) -> Ended | None:
         try:
             if not future.done():
                 await _suspend(future, time.monotonic() + timeout)
@@ -147,28 +147,12 @@ class SyncRuntime(Runtime):
 class AsyncRuntime(Runtime):
     is_async = True
 
-    async def wait(self, future: Future[Ended] | asyncio.Future[Ended], timeout: float) -> Ended | None:
-        loop = asyncio.get_running_loop()
-        woken = loop.create_future()  # by hand, since `wrap_future` under `asyncio.wait` costs a tenth of a turn
-
-        def wake() -> None:
-            if not woken.done():
-                woken.set_result(None)
-
-        def wake_from_thread(_: object) -> None:
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(wake)
-
-        timer = loop.call_later(timeout, wake) if timeout < math.inf else None
-        future.add_done_callback(wake_from_thread if isinstance(future, Future) else lambda _: wake())
+    async def wait(self, future: Pending | asyncio.Future[Ended], timeout: float) -> Ended | None:
         try:
-            if not future.done():
-                await woken
+            await _until_done(future, timeout)
             return future.result() if future.done() else None
         finally:
             future.cancel()
-            if timer:
-                timer.cancel()
 
     async def sleep(self, seconds: float) -> None:
         await self.clock.asleep(seconds)
@@ -182,8 +166,16 @@ class AsyncRuntime(Runtime):
                 task.cancel()
 
     async def blocking(self, job: Callable[[], T]) -> T:
+        submitted, cancelled = WORKERS.submit(job, may_queue=False), None
+        while not submitted.done():
+            try:
+                await _until_done(submitted, math.inf)
+            except asyncio.CancelledError as error:
+                cancelled = error
+        if cancelled:
+            raise cancelled
         value: T
-        value, failure = await _awaited_out(asyncio.wrap_future(WORKERS.submit(job, may_queue=False)))
+        value, failure = submitted.result()
         if failure:
             raise failure
         return value
@@ -214,6 +206,29 @@ def _next_by(deadline: float, inbox: SimpleQueue[T]) -> T:
     raise TimeoutError
 
 
+async def _until_done(future: Pending | asyncio.Future[Ended], timeout: float) -> None:
+    """Written by hand, since `wrap_future` under `asyncio.wait` costs a tenth of a turn."""
+    loop = asyncio.get_running_loop()
+    woken = loop.create_future()
+
+    def wake(_: object = None) -> None:
+        if not woken.done():
+            woken.set_result(None)
+
+    def wake_from_thread(_: object) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(wake)
+
+    timer = loop.call_later(timeout, wake) if timeout < math.inf else None
+    future.add_done_callback(wake if isinstance(future, asyncio.Future) else wake_from_thread)
+    try:
+        if not future.done():
+            await woken
+    finally:
+        if timer:
+            timer.cancel()
+
+
 async def _awaited_out(future: asyncio.Future[T]) -> T:
     cancelled = None
     while not future.done():
@@ -241,14 +256,14 @@ async def _acaught(awaitable: Awaitable[Any], deadline: float) -> Ended:
 
 
 @types.coroutine
-def _suspend(future: Future[Ended], deadline: float) -> Generator[tuple[Future[Ended], float], None, None]:
+def _suspend(future: Pending, deadline: float) -> Generator[tuple[Pending, float], None, None]:
     yield future, deadline
 
 
 def drive(*steps: Step[T]) -> T:
     """Run steps that wait through a `SyncRuntime`, and return what the last to end returns."""
-    done: SimpleQueue[Future[Ended]] = SimpleQueue()
-    waiting: dict[Future[Ended], tuple[float, Step[T]]] = {}
+    done: SimpleQueue[Pending] = SimpleQueue()
+    waiting: dict[Pending, tuple[float, Step[T]]] = {}
     ready = list(reversed(steps))
     try:
         while True:

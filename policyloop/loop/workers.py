@@ -3,8 +3,9 @@
 import asyncio
 import os
 import threading
+import time
 from collections import deque
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from queue import Empty, SimpleQueue
@@ -16,7 +17,48 @@ _STUCK_SECONDS = 0.05
 
 # A value or an exception. Futures mishandle some exceptions (StopIteration, CancelledError), so none is raised in one.
 Ended = tuple[Any, BaseException | None]
-_Inbox = SimpleQueue[tuple[Callable[[], Any], Future[Ended]]]
+
+
+class Job:
+    """Work for a thread. It has the few methods of a Future that we use, and halves the cost of handing work over."""
+
+    __slots__ = ("_callback", "_ended", "_lock", "work")
+
+    def __init__(self, work: Callable[[], Any]) -> None:
+        self.work: Callable[[], Any] | None = work
+        self._ended: Ended | None = None
+        self._callback: Callable[[Job], object] | None = None
+        self._lock = threading.Lock()
+
+    def done(self) -> bool:
+        return self._ended is not None
+
+    def result(self) -> Ended:
+        assert self._ended is not None
+        return self._ended
+
+    def cancel(self) -> None:
+        """If it has not begun, it never does."""
+        self.work = None
+
+    def add_done_callback(self, callback: Callable[["Job"], object]) -> None:
+        """A job has one waiter, so this takes the place of an earlier callback."""
+        with self._lock:
+            self._callback = callback
+            is_done = self._ended is not None
+        if is_done:
+            callback(self)
+
+    def set_result(self, ended: Ended) -> None:
+        with self._lock:
+            self._ended = ended
+            callback = self._callback
+        if callback:
+            callback(self)
+
+
+Pending = Job | Future[Ended]
+_Inbox = SimpleQueue[Job]
 
 
 class Workers:
@@ -27,25 +69,35 @@ class Workers:
 
     def _reset(self) -> None:
         self._idle: dict[_Inbox, None] = {}  # last in, first out, so that spare threads stay idle and end
-        self._queued: deque[tuple[Callable[[], Any], Future[Ended]]] = deque()
+        self._queued: deque[Job] = deque()
         self._lock = threading.Lock()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._loop_thread: threading.Thread | None = None
         self._pulse: threading.Event | None = None
 
-    def submit(self, job: Callable[[], Any], *, may_queue: bool = True) -> Future[Ended]:
+    def submit(self, work: Callable[[], Any], *, may_queue: bool = True) -> Job:
         """If the system allows no more threads, the job waits for one. One that cannot wait runs on this thread."""
-        future: Future[Ended] = Future()
+        job = Job(work)
         try:
-            self._inbox().put((job, future))
+            self._inbox().put(job)
         except RuntimeError:
             workers = [thread for thread in threading.enumerate() if thread.name == _WORKER]
             if may_queue and workers and threading.current_thread() not in workers:
-                self._queued.append((job, future))
+                self._queued.append(job)
                 self._hand_out()
             else:
-                future.set_result(caught(job))
-        return future
+                job.set_result(caught(work))
+        return job
+
+    def run_all(self, works: Sequence[Callable[[], Any]], seconds: float) -> None:
+        """Run them side by side, and wait no longer than `seconds` for them to end."""
+        deadline = time.monotonic() + seconds
+        ended: SimpleQueue[Job] = SimpleQueue()
+        for work in works:
+            self.submit(work).add_done_callback(ended.put)
+        with suppress(Empty):
+            for _ in works:
+                ended.get(timeout=max(0, deadline - time.monotonic()))
 
     def _inbox(self) -> _Inbox:
         try:
@@ -82,18 +134,19 @@ class Workers:
     def _work(self, inbox: _Inbox) -> None:
         while True:
             try:
-                job, future = inbox.get(timeout=IDLE_SECONDS)
+                job = inbox.get(timeout=IDLE_SECONDS)
             except Empty:
                 if self._idle.pop(inbox, True) is None:
                     return
                 continue  # a job is on its way
-            ended = caught(job) if future.set_running_or_notify_cancel() else None
+            work = job.work
+            ended = caught(work) if work else None
             self._idle[inbox] = None
             if ended:
-                future.set_result(ended)
+                job.set_result(ended)
             if self._queued:
                 self._hand_out()
-            del job, future, ended
+            del job, work, ended
 
 
 def caught(job: Callable[[], Any]) -> Ended:

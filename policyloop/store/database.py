@@ -3,11 +3,12 @@
 import json
 import os
 import secrets
-import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from json.encoder import encode_basestring_ascii
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from policyloop.store.drivers import WAIT, Driver, SQLite, driver_for
@@ -26,14 +27,9 @@ class Conflict(StoreError):
     """A statement of a batch broke a constraint, so none of the batch was done."""
 
 
-def fail_if(query: str) -> str:
-    """A statement that breaks a constraint if the query has a row."""
-    return f"INSERT INTO policyloop_chats (name, updated_at) SELECT '', NULL WHERE EXISTS ({query})"
-
-
 def escape(text: str) -> str:
     """Text as ASCII, in which NUL and lone surrogates pass through every database."""
-    return json.dumps(text)[1:-1]
+    return encode_basestring_ascii(text)[1:-1]
 
 
 def unescape(column: str) -> str:
@@ -64,7 +60,7 @@ class Database:
         self._url = url
         self._identity = ""
         self._idle: list[Any] = []
-        self._slots = threading.Semaphore(self.driver.connections)
+        self._slots = _slots(self.driver.connections)
         self._reached = bool(self.file)  # a server that never answered is a mistake, not a restart
         weakref.finalize(self, _close, self._idle).atexit = False  # at exit, deliveries still need them
         _databases.add(self)
@@ -119,8 +115,10 @@ class Database:
             time.sleep(0.1)
 
     def _attempt(self, work: Callable[[Transaction], T]) -> T:
-        if not self._slots.acquire(timeout=WAIT):
-            raise TimeoutError(f"no connection came free in {WAIT} s")
+        try:
+            self._slots.get(timeout=WAIT)
+        except Empty:
+            raise TimeoutError(f"no connection came free in {WAIT} s") from None
         connection = None
         try:
             try:
@@ -136,7 +134,7 @@ class Database:
             _close([connection] if connection else [])  # which rolls back
             raise
         finally:
-            self._slots.release()
+            self._slots.put(None)
 
     def _prepare(self, sql: Transaction) -> None:
         if self._format(sql) < FORMAT:
@@ -169,6 +167,14 @@ class Database:
             ) from None
 
 
+def _slots(count: int) -> SimpleQueue[None]:
+    """A token for each connection that may be in use. A Semaphore would cost a tenth of a save."""
+    slots: SimpleQueue[None] = SimpleQueue()
+    for _ in range(count):
+        slots.put(None)
+    return slots
+
+
 def _close(connections: list[Any]) -> None:
     with suppress(IndexError):
         while True:
@@ -182,20 +188,22 @@ _held_still: list[Database] = []
 def _before_fork() -> None:
     """A connection must not reach a child, as under gunicorn. One to SQLite would lock the file there for good."""
     for database in list(_databases):
-        if database.file and database._slots.acquire(timeout=WAIT):
-            _held_still.append(database)
+        if database.file:
+            with suppress(Empty):
+                database._slots.get(timeout=WAIT)
+                _held_still.append(database)
         database.close()
 
 
 def _in_parent() -> None:
     while _held_still:
-        _held_still.pop()._slots.release()
+        _held_still.pop()._slots.put(None)
 
 
 def _in_child() -> None:
     _held_still.clear()
     for database in list(_databases):
-        database._slots = threading.Semaphore(database.driver.connections)
+        database._slots = _slots(database.driver.connections)
         database._idle.clear()  # what another thread gave back at the last moment is the parent's
 
 

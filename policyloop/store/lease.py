@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from policyloop.store import pages, rows
-from policyloop.store.database import Conflict, Database, Statement, Transaction, escape, fail_if
+from policyloop.store.database import Conflict, Database, Statement, Transaction, escape
 from policyloop.store.errors import AlreadyResumed, ChatBusy, LeaseLost, StoreError, WrongStore
 from policyloop.store.letter import PROCESS_DIED, Letter
 from policyloop.store.rows import STATE, Header, Prepared
@@ -22,9 +22,12 @@ _WAITING = "state IN ('open', 'paused')"
 _RENEWED = "lease_until = NOW + ?, lapsed = CASE WHEN lease_until > 0 AND lease_until <= NOW THEN 1 ELSE lapsed END"
 _OURS = f"WHERE id = ? AND holder = ? AND {_WAITING}"
 _RENEW = f"UPDATE policyloop_letters SET {_RENEWED} {_OURS}"
-_UPDATE = f"UPDATE policyloop_letters SET {_RENEWED}, created_at = ?, tool = ?, unknown_write = ? {_OURS}"
+# Locks the row and renews its lease. If the row is someone else's, its holder becomes NULL, which breaks a constraint.
+_FENCED = f"UPDATE policyloop_letters SET holder = CASE WHEN holder = ? THEN holder END, {_RENEWED}"
+_OURS_OR_TAKEN = f"WHERE id = ? AND (holder <> ? OR {_WAITING})"
+_FENCE = f"{_FENCED} {_OURS_OR_TAKEN}"
+_UPDATE = f"{_FENCED}, created_at = ?, tool = ?, unknown_write = ? {_OURS_OR_TAKEN}"
 _TAKEN = "SELECT 1 FROM policyloop_letters WHERE id = ? AND holder <> ?"
-_FAIL_IF_TAKEN = fail_if(_TAKEN)
 _TOUCH_CHAT = (
     "INSERT INTO policyloop_chats (name, updated_at) VALUES (?, NOW)"
     " ON CONFLICT (name) DO UPDATE SET updated_at = excluded.updated_at"
@@ -121,8 +124,8 @@ class Lease:
             self._renewer.add(self)
             if is_new:
                 statements.append(rows.insert_live(header, self._name, self.seconds))
-            changes = (self.seconds, header.created_at, escape(header.tool), int(header.unknown_write))
-            statements += [(_UPDATE, (*changes, header.id, self._name)), (_FAIL_IF_TAKEN, (header.id, self._name))]
+            changes = (header.created_at, escape(header.tool), int(header.unknown_write))
+            statements.append((_UPDATE, (self._name, self.seconds, *changes, header.id, self._name)))
         self._commit(statements, page, more, durable, touches=not self._has_row)
         if header:
             self._has_row = True
@@ -143,7 +146,7 @@ class Lease:
         prepared = Prepared(letter, target_url, self._name) if letter else None
         statements = self._retire_claim()
         if self._row:
-            statements += [*self._fence(self._row), *rows.erase_live(self._row)]
+            statements += [self._fence(self._row), *rows.erase_live(self._row)]
         if not self._chat:
             self._unsent = []
         try:
@@ -170,7 +173,7 @@ class Lease:
         self._renewer.remove(self)
         statements: list[Statement] = []
         if self._row:
-            statements += [*self._fence(self._row), *rows.erase_live(self._row)]
+            statements += [self._fence(self._row), *rows.erase_live(self._row)]
         if self._chat:
             statements.append(pages.take_back(pages.journal_of(self._chat), self._first_page, self._name))
         if self._claim:
@@ -191,20 +194,19 @@ class Lease:
         """Renew the lease now, or raise LeaseLost."""
         held = filter(None, (self._claimed, self._row))
         try:
-            self.database.batch([statement for each in held for statement in self._fence(each)])
+            self.database.batch([self._fence(each) for each in held])
         except Conflict:
             self._explain(is_page_taken=False)
             raise
 
-    def _fence(self, held: str) -> list[Statement]:
-        """Lock the row, and make sure that it is still ours."""
-        return [(_RENEW, (self.seconds, held, self._name)), (_FAIL_IF_TAKEN, (held, self._name))]
+    def _fence(self, held: str) -> Statement:
+        return _FENCE, (self._name, self.seconds, held, self._name)
 
     def _retire_claim(self) -> list[Statement]:
         if not self._claimed:
             return []
         retire = "UPDATE policyloop_letters SET state = 'resumed', lease_until = 0 WHERE id = ?"
-        return [*self._fence(self._claimed), (retire, (self._claimed,))]
+        return [self._fence(self._claimed), (retire, (self._claimed,))]
 
     def _commit(
         self, first: list[Statement], page: bytes | None, more: Sequence[Statement], durable: bool, *, touches: bool
