@@ -9,12 +9,11 @@ from importlib.metadata import version
 from typing import Any
 
 from policyloop.checks.content import capped, text_of
-from policyloop.core.call import Call
-from policyloop.core.decision import Decision
 from policyloop.loop.events import AttemptEnded, Event, Finished
 from policyloop.loop.outcome import Outcome
 from policyloop.loop.reporter import Tracer
 from policyloop.loop.runner import Runner
+from policyloop.session import Call, Decision
 
 try:
     from opentelemetry import context as ambient

@@ -13,7 +13,7 @@ from typing import Annotated
 import pytest
 
 from policyloop import cel
-from policyloop.policy.variables import ErrorFacts, PastCall, RunFacts
+from policyloop.policy.variables import ErrorFacts, RunFacts, ToolFacts
 
 
 class Order(cel.Struct):
@@ -73,7 +73,7 @@ def failure(source, **bindings):
         ("cel.bind(y, 1 / x, x == 0 || y > 1)", 0, True),
         ("x.map(x, cel.bind(y, x, [1].map(x, x + y)))", [1, 2], [[2], [3]]),
         ("[has(x.status), has(x.code)]", ErrorFacts(status=500), [True, False]),
-        ("x", PastCall("t", {}), {"tool": "t", "input": {}, "ok": False, "outcome_unknown": False}),
+        ("x", ToolFacts("t"), {"name": "t", "effect": "write"}),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) and value.isascii() else "",
 )

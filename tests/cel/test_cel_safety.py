@@ -49,7 +49,7 @@ def test_only_cel_errors_escape_whatever_the_bindings():
     cycle = []
     cycle.append(cycle)
     junk = [Touchy(), [Touchy()], {"a": Touchy()}, cycle, {1, 2}, Decimal(1), 10**5000, -(10**5000), "\udc00", None]
-    junk += [datetime.max, timedelta.max, float("nan"), len, int, {(): 1}, b"\xff", RunFacts(cost=None), True]
+    junk += [datetime.max, timedelta.max, float("nan"), len, int, {(): 1}, b"\xff", RunFacts(seconds=None), True]
     random, values = Random(6), 0
     for _ in range(3000):
         bindings = random.choice([*[{name: random.choice(junk) for name in VARIABLES}] * 9, random.choice(junk)])

@@ -248,8 +248,9 @@ def run_over(baseline, team, script, tools):
     return Driver()(script, tools, engine=Engine.from_toml(f"version = 1\n{team}", baseline=baseline))
 
 
-def test_a_teams_rule_cannot_take_a_locked_rules_place(org):
-    baseline = org("dlq.security.url = 'sqlite:security.db'\n" + on_call("true", "trip", dlq="security"))
+def test_a_teams_rule_cannot_take_a_locked_rules_place(org, tmp_path):
+    target = f"dlq.security.url = 'sqlite:{tmp_path}/security.db'\n"
+    baseline = org(target + on_call("true", "trip", dlq="security"))
     outcome = run_over(baseline, rule("tool_call", "trip"), [call("a")], [Tool(lambda: "", "a")])
     assert (outcome.rule, outcome.dead_letter["target"]) == ("org", "security")
 
