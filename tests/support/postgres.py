@@ -39,6 +39,10 @@ class Postgres:
         options = f"-h 127.0.0.1 -p {self.port} -c unix_socket_directories= -c fsync={fsync}"
         self._run("pg_ctl", "start", "--wait", "--timeout=120", "--log=server.log", "-o", options)
 
+    @property
+    def pid(self):
+        return int((self._data / "postmaster.pid").read_text().split()[0])
+
     def stop(self):
         if (self._data / "postmaster.pid").exists():
             self._run("pg_ctl", "stop", "--wait", "--mode=fast")
