@@ -132,9 +132,17 @@ class Postgres:
         return statement.replace(" BYTES ", " BYTEA ").replace("?", "%s")
 
     def read(self, connection: Any, statement: str, values: Values) -> list[Any]:
-        self.begin(connection)
-        rows: list[Any] = connection.execute(self.spell(statement), values, binary=True).fetchall()
-        connection.execute("COMMIT")
+        """One round trip, which can only answer in text. Pages take three, as hexadecimal costs more than those."""
+        import psycopg
+
+        rows: list[Any]
+        if "body FROM policyloop_pages" in statement:
+            self.begin(connection)
+            rows = connection.execute(self.spell(statement), values, binary=True).fetchall()
+            connection.execute("COMMIT")
+        else:
+            cursor = psycopg.ClientCursor(connection).execute(f"{self._settings}; {self.spell(statement)}", values)
+            rows = cursor.set_result(-1).fetchall()
         return rows
 
     def begin(self, connection: Any) -> None:

@@ -29,10 +29,8 @@ _AHEAD = (
     f"SELECT 1 FROM policyloop_tasks WHERE chat = t.chat AND queue = t.queue AND {_UNFINISHED}"
     " AND state = 'due' AND number < t.number"
 )
-_SELECT = (
-    f"SELECT id, chat, key, number, CASE WHEN {_DUE} THEN 'due' ELSE state END, is_cancelled, first_id, problem, ending"
-    " FROM policyloop_tasks t"
-)
+_STATE = f"CASE WHEN {_DUE} THEN 'due' ELSE state END"
+_COLUMNS = f"id, chat, key, number, {_STATE}, is_cancelled, first_id, problem, ending"
 _LAST = "(SELECT coalesce(max(number), 0) + 1 FROM policyloop_tasks WHERE chat = ?)"
 # A task that is queued again has a new number, so a worker that wakes from a freeze cannot change it.
 _OURS = f"WHERE id = ? AND number = ? AND {_UNFINISHED}"
@@ -142,9 +140,11 @@ class Queue:
 
     # For workers.
 
-    def next_due(self, chat: str) -> Task | None:
-        found = self._select(f"chat = ? AND queue = ? AND {_DUE} ORDER BY number LIMIT 1", escape(chat), self._name)
-        return next(iter(found), None)
+    def next_due(self, chat: str) -> tuple[Task, Json] | None:
+        """The task, and its message or its redrive. That is empty once its run has stopped for the first time."""
+        select = f"SELECT body, {_COLUMNS} FROM policyloop_tasks t WHERE chat = ? AND queue = ? AND {_DUE}"
+        rows = self._database.read(f"{select} ORDER BY number LIMIT 1", escape(chat), self._name)
+        return (_task(rows[0][1:]), json.loads(rows[0][0])) if rows else None
 
     def seconds_until_due(self, chat: str, most: float) -> float | None:
         """None if the chat has no unfinished task."""
@@ -154,12 +154,6 @@ class Queue:
             *(most, escape(chat), self._name),
         )
         return None if seconds is None else min(float(seconds), most)
-
-    def body(self, task: Task) -> Json:
-        """Empty once the chat's journal has what it held."""
-        rows = self._database.read("SELECT body FROM policyloop_tasks WHERE id = ?", task.id)
-        body: Json = json.loads(rows[0][0]) if rows else {}
-        return body
 
     def count_resume(self, task: Task, turn: int) -> int:
         """How many times in a row its run has been resumed in this turn, by workers that then said nothing."""
@@ -197,7 +191,8 @@ class Queue:
         return self._database.write(lambda sql: {unescape(chat) for each in ids for (chat,) in sql(take, each)})
 
     def _select(self, where: str, *values: object) -> list[Task]:
-        return [_task(row) for row in self._database.read(f"{_SELECT} WHERE {where}", *values)]
+        rows = self._database.read(f"SELECT {_COLUMNS} FROM policyloop_tasks t WHERE {where}", *values)
+        return [_task(row) for row in rows]
 
     def _set(self, task: Task, changes: str, *values: object) -> None:
         statement = f"UPDATE policyloop_tasks SET {changes}, resumes = 0, updated_at = NOW {_OURS}"

@@ -64,8 +64,9 @@ class Stop:
 class Step:
     """It starts at once. `job` gives the id of the letter that was left. If it raises, the task is still due."""
 
-    def __init__(self, app: App, task: Task) -> None:
+    def __init__(self, app: App, task: Task, body: Json) -> None:
         self.task = task
+        self._body = body
         self._app = app
         self._queue = app.queue
         self._attempts = 0  # under way
@@ -102,7 +103,7 @@ class Step:
             raise
 
     async def _advance(self) -> str | None:
-        task, body = self.task, await asyncio.to_thread(self._queue.body, self.task)
+        task, body = self.task, self._body
         first_id, last = task.first_id, None
         if not first_id:
             outcome = await self._when_free(lambda: self._send(body))
@@ -110,6 +111,9 @@ class Step:
                 await asyncio.to_thread(self._queue.fail, task, "It was cancelled before it began.")
                 return None
             first_id, last = outcome.state["first_id"], outcome.state
+            if outcome.status == "completed" and not outcome.dead_letter and not outcome.dead_letter_error:
+                await asyncio.to_thread(self._queue.stop, task, first_id, Ending.of(last), None)
+                return None
 
         wait = None
         while stop := await self._when_free(lambda: asyncio.to_thread(self._latest_stop, first_id)):

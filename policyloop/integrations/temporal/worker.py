@@ -105,9 +105,9 @@ class Worker:
         if chat.store != database.identity():
             logger.error("The chat {!r} was submitted to another store than {}", chat.chat, database.name)
             raise WrongStore
-        task, letter_id = await asyncio.to_thread(queue.next_due, chat.chat), None
-        if task and not self._stopping.is_set():
-            step = Step(self._app, task)
+        due, letter_id = await asyncio.to_thread(queue.next_due, chat.chat), None
+        if due and not self._stopping.is_set():
+            step = Step(self._app, *due)
             self._steps.add(step)
             try:
                 await self._see_out(step)
