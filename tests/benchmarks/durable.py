@@ -1,7 +1,7 @@
 """Saving every turn, beside LangGraph on PostgreSQL and pydantic-ai on DBOS and on Temporal.
 
-Run it with `python -m tests.benchmarks.durable [ROUNDS]`. Each turn has one write with a result of 2 kB. Each set-up has
-a process and a database of its own, and they take turns. Its CPU is that whole process's, which both submits and works.
+Run it with `python -m tests.benchmarks.durable [ROUNDS]`. Each turn has one write with a result of 2 kB. Each set-up
+has a worker process and a database of its own, and they take turns. On Temporal a second process submits the tasks.
 What it has written is PostgreSQL's write-ahead log and, on Temporal, the workflow's history.
 """
 
@@ -15,6 +15,7 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack, closing
+from itertools import chain
 from pathlib import Path
 from statistics import median
 
@@ -71,15 +72,21 @@ class Records:
         return self._models[self.turns].handler(request)
 
 
-async def serve(name, place, pipe):
+async def serve(name, place, is_worker, pipe):
+    """For each job it runs the tasks, if there are any, and tells its CPU time and how many records it has saved."""
     records = Records()
-    async for run, _ in CONTENDERS[name](set_ups.Setting(records, records.tool, **place, dead_after=60)):
+    setting = set_ups.Setting(records, records.tool, **place, dead_after=60, is_worker=is_worker)
+    async for run, _ in CONTENDERS[name](setting):
         while job := await asyncio.to_thread(pipe.recv):
             records.turns, tasks = job
-            records.saved, began = 0, time.process_time()
-            answers = [await run(task) for task in tasks]
-            pipe.send(time.process_time() - began)
-            assert (set(answers), records.saved) == ({ANSWER}, (records.turns - 1) * len(tasks)), name
+            for task in tasks:
+                assert await run(task) == ANSWER
+            pipe.send((time.process_time(), records.saved))
+
+
+def ask(pipe, turns, tasks=()):
+    pipe.send((turns, tasks))
+    return pipe.recv()
 
 
 async def pay_and_die(name, place, ledger, pipe):
@@ -121,7 +128,11 @@ class Bench:
         self._context.set_forkserver_preload([set_ups.__name__])
 
     def place(self):
-        return {"database": self.postgres.new_database(), "temporal": self.temporal.address, "queue": secrets.token_hex(4)}
+        return {
+            "database": self.postgres.new_database(),
+            "temporal": self.temporal.address,
+            "queue": secrets.token_hex(4),
+        }
 
     def start(self, function, *arguments):
         ours, theirs = self._context.Pipe()
@@ -131,16 +142,20 @@ class Bench:
         self._stack.callback(process.kill)
         return process, ours
 
-    def measure(self, name, place, pipe, turns):
-        """The worker's CPU, the servers' CPU and the bytes written, for one turn."""
+    def measure(self, name, place, pipes, turns):
+        """The CPU of the worker, of the submitter and of the servers, and the bytes written, for one turn."""
         tasks = [secrets.token_hex(6) for _ in range(TURNS_A_ROUND // turns)]
         servers, log = self._server_cpu(name), self._log_bytes()
-        pipe.send((turns, tasks))
-        worker = pipe.recv()
+        before = [ask(pipe, turns) for pipe in pipes]
+        ask(pipes[-1], turns, tasks)
+        time.sleep(0.2)  # a workflow may end after its submitter has the answer
+        after = [ask(pipe, turns) for pipe in pipes]
         servers, written = self._server_cpu(name) - servers, self._log_bytes() - log
+        assert after[0][1] - before[0][1] == (turns - 1) * len(tasks)
+        worker, *submitter = (end[0] - start[0] for start, end in zip(before, after, strict=True))
         if "Temporal" in name:
             written += asyncio.run(self._history_bytes([f"{place['queue']}/{task}" for task in tasks]))
-        return [each / TURNS_A_ROUND for each in (worker * 1000, servers * 1000, written / 1000)]
+        return [each / TURNS_A_ROUND for each in (worker * 1000, sum(submitter) * 1000, servers * 1000, written / 1000)]
 
     def _server_cpu(self, name):
         servers = [self.postgres.pid, *([self.temporal.process.pid] if "Temporal" in name else [])]
@@ -157,12 +172,14 @@ class Bench:
 
 def costs(bench, rounds):
     places = {name: bench.place() for name in CONTENDERS}
-    started = {name: bench.start(serve, name, place) for name, place in places.items()}
+    started = {name: [bench.start(serve, name, place, True)] for name, place in places.items()}
+    for name in (name for name in CONTENDERS if "Temporal" in name):
+        started[name].append(bench.start(serve, name, places[name], False))
     samples = {(name, turns): [] for turns in LENGTHS for name in CONTENDERS}
     for _ in range(rounds + 1):
         for (name, turns), taken in samples.items():
-            taken.append(bench.measure(name, places[name], started[name][1], turns))
-    for process, pipe in started.values():
+            taken.append(bench.measure(name, places[name], [pipe for _, pipe in started[name]], turns))
+    for process, pipe in chain(*started.values()):
         pipe.send(None)
         process.join()
         assert process.exitcode == 0
@@ -171,11 +188,11 @@ def costs(bench, rounds):
 
     def row(name):
         ours = OURS_ON_TEMPORAL if "Temporal" in name else OURS
-        cells = [[f"{found[name, turns][column]:.1f}" for turns in LENGTHS] for column in range(3)]
+        cells = [[f"{found[name, turns][column]:.1f}" for turns in LENGTHS] for column in range(4)]
         ratios = [f"{found[name, turns][0] / found[ours, turns][0]:.1f}" for turns in LENGTHS]
         return [name, *(" / ".join(each) for each in (cells[0], ratios, *cells[1:]))]
 
-    header = ["Set-up", "Worker CPU, ms", "x ours", "Servers' CPU, ms", "kB written"]
+    header = ["Set-up", "Worker CPU, ms", "x ours", "Submitter's CPU, ms", "Servers' CPU, ms", "kB written"]
     table(f"A turn, at 10 / 100 turns (load {os.getloadavg()[1]:.1f})", header, map(row, CONTENDERS))
 
 

@@ -1,11 +1,15 @@
-"""The durable set-ups of `durable.py`. Each is made in a process of its own, which both submits and works.
+"""The durable set-ups of `durable.py`. Each is made in a process of its own.
 
 A set-up is an async generator. It yields `run`, which takes a new task to its end, and `recover`, which finishes the
 task that an earlier process was killed in, by whatever that set-up offers for it.
 """
 
+from tests.benchmarks.peers import langchain_agent, pydantic_agent  # first, as it switches their telemetry off
+
+# isort: split
 import asyncio
 import logging
+from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Annotated, Any
@@ -27,7 +31,6 @@ from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxR
 from policyloop import Engine
 from policyloop.integrations.temporal import App, Worker
 from tests.benchmarks.common import MESSAGES, PROMPT, REQUEST, async_client_of, client_of
-from tests.benchmarks.peers import langchain_agent, pydantic_agent
 
 NO_LIMIT = UsageLimits(request_limit=None)
 
@@ -40,6 +43,7 @@ class Setting:
     temporal: str
     queue: str
     dead_after: float  # seconds. Short only where a process is killed, so that the benchmark need not wait
+    is_worker: bool = True  # on Temporal, a process may only submit
 
 
 def _engine(setting):
@@ -72,6 +76,9 @@ async def ours_on_temporal(setting):
     with _engine(setting) as engine:
         where = {"temporal": await Client.connect(setting.temporal), "task_queue": setting.queue}
         app = App(engine, async_client_of(setting.model), tools=[setting.tool], **where, **REQUEST)
+        if not setting.is_worker:
+            yield run, recover
+            return
         worker = Worker(app)
         working = asyncio.create_task(worker.run())
         yield run, recover
@@ -153,7 +160,7 @@ async def pydantic_on_temporal(setting, **activity_config):
     # Passed through, or the sandbox would import this module again for each run.
     runner = SandboxedWorkflowRunner(restrictions=SandboxRestrictions.default.with_passthrough_modules("tests"))
     options = {"workflows": [AgentWorkflow], "plugins": [AgentPlugin(agent)], "workflow_runner": runner}
-    async with TemporalWorker(client, task_queue=setting.queue, **options):
+    async with TemporalWorker(client, task_queue=setting.queue, **options) if setting.is_worker else nullcontext():
         yield run, recover
 
 
