@@ -107,11 +107,13 @@ async def test_a_pause_ends_by_a_denial_its_expiry_an_operator_a_replica_or_the_
         assert {await closed(app, name) for name in waiting} == {"COMPLETED"}
     assert statuses == ["completed", "paused", "completed", "paused"]
 
-    app = make_app(expires="500ms")
+    app = make_app(expires="1s")
     async with working(app):
         expired = await (await order(app, "late", "refund")).outcome(wait_for_people=True)
     assert "engine.expired" in [each.rule for each in expired.decisions]
-    assert "TIMER_STARTED" in await kinds_of_events(app, "late")
+    [history] = await histories(app, "late")
+    timers = [each.timer_started_event_attributes.start_to_fire_timeout.ToNanoseconds() for each in history.events]
+    assert 0 < max(timers) <= 10**9
     assert (effects(), letters(store)) == ({"replica refund": 1, "A-2 mail": 1}, [])
 
 
