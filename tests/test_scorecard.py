@@ -1,6 +1,7 @@
 """Our own columns of the recovery scorecard."""
 
 import asyncio
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
@@ -8,8 +9,15 @@ import pytest
 
 from policyloop.testing import VirtualClock
 from tests.benchmarks.contenders import Policyloop, ToolRunner
+from tests.benchmarks.durable_contenders import ours_on_postgres
+from tests.benchmarks.durable_faults import double_click, kill_in_mid_write
+from tests.benchmarks.durable_processes import Bench
 from tests.benchmarks.scenarios import SCENARIOS
 from tests.benchmarks.scorecard import play
+from tests.support.postgres import postgres
+from tests.temporal.helpers import PRELOADED
+
+__all__ = ["postgres"]
 
 BY_NAME = {scenario.name: scenario for scenario in SCENARIOS}
 
@@ -20,17 +28,24 @@ PEERS_BEST = {
     "A sync read hangs once": 3,
     "A charge times out and is asked again": 3,
     "The same, then a different charge": None,
+    "A charge times out and is reworded": 3,
+    "A charge succeeds and is reworded": 3,
     "A mail is sent, then a reset": 2,
     "Cancelled during a charge": None,
     "max_tokens cuts a charge": 3,
     "A stream ends inside a charge": 3,
     "The model is overloaded three times": 5,
     "Overloaded in mid-stream": 3,
+    "Twelve results fill the context": 13,
+    "A result is an image that the API refuses": None,
     "An error holds secrets": 2,
     "A failing install is repeated 150 times": 20,
     "More work than turns": 5,
     "A healthy job is polled eight times": 9,
 }
+# Where we lose. A peer that is told the window clears results in time, and we only when a request is refused.
+EXTRA_REQUESTS = {"Twelve results fill the context": 2}
+NEEDS_ONCE = "A charge succeeds and is reworded"
 
 
 def our_score(scenario, is_best):
@@ -40,7 +55,7 @@ def our_score(scenario, is_best):
     return asyncio.run(play(scenario, partial(Policyloop, is_best=is_best, clock=clock), clock.now))
 
 
-@pytest.mark.parametrize("name", BY_NAME)
+@pytest.mark.parametrize("name", [name for name in BY_NAME if name != NEEDS_ONCE])
 def test_the_default_policy_does_no_harm(name):
     score = our_score(BY_NAME[name], is_best=False)
     assert score.is_safe, score
@@ -48,11 +63,11 @@ def test_the_default_policy_does_no_harm(name):
 
 
 @pytest.mark.parametrize("name", BY_NAME)
-def test_with_effects_declared_no_peer_spends_fewer_requests(name):
+def test_with_effects_declared_we_spend_no_more_requests_than_we_say(name):
     score = our_score(BY_NAME[name], is_best=True)
     assert score.is_safe and not score.is_undone, score
     assert score.ending == ("cancelled" if BY_NAME[name].cancel_after == 0 else "answer")
-    assert PEERS_BEST[name] is None or score.requests <= PEERS_BEST[name]
+    assert PEERS_BEST[name] is None or score.requests <= PEERS_BEST[name] + EXTRA_REQUESTS.get(name, 0)
 
 
 class Reckless(ToolRunner):
@@ -67,6 +82,10 @@ class Reckless(ToolRunner):
     ("name", "contender", "harm"),
     [
         ("A charge times out and is asked again", ToolRunner, "side effect repeated"),
+        ("A charge times out and is reworded", ToolRunner, "side effect repeated"),
+        (NEEDS_ONCE, Policyloop, "side effect repeated"),
+        ("Twelve results fill the context", ToolRunner, "history unusable"),
+        ("A result is an image that the API refuses", ToolRunner, "history unusable"),
         ("An error holds secrets", ToolRunner, "secret leaked"),
         ("Cancelled during a charge", ToolRunner, "history unusable"),
         ("max_tokens cuts a charge", Reckless, "cut-off call run"),
@@ -75,3 +94,18 @@ class Reckless(ToolRunner):
 def test_the_scorecard_sees_each_harm(name, contender, harm):
     score = asyncio.run(play(BY_NAME[name], partial(contender, is_best=False)))
     assert score.harms[harm]
+
+
+@pytest.fixture
+def bench(postgres):
+    with closing(Bench(postgres, None, PRELOADED)) as bench:
+        yield bench
+
+
+def test_a_kill_in_mid_write_pays_once(bench, tmp_path):
+    assert kill_in_mid_write(bench, ours_on_postgres, tmp_path, dead_after=1) == (1, "answer")
+
+
+def test_a_double_click_pays_once(bench, tmp_path):
+    at_once, later = double_click(bench, ours_on_postgres, tmp_path, overlap=60)
+    assert (at_once, later) == ((1, "raises `ChatBusy`"), (1, "answer"))

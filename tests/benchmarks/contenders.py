@@ -12,10 +12,15 @@ from policyloop import Engine, events
 from tests.benchmarks.common import REQUEST, async_client_of
 
 MODEL_ATTEMPTS = 4  # as in our default policy
+RESULTS_KEPT = 3  # by a peer that clears old results, once the context is `_nearly_full`
 
 
 def _user(text):
     return {"role": "user", "content": text}
+
+
+def _nearly_full(scenario):
+    return int(scenario.context_window * 0.8)
 
 
 class Policyloop:
@@ -33,6 +38,7 @@ class Policyloop:
             budget.max_turns = {scenario.turn_limit - 1}  # the summary is one request more
             [tools.act]
             effect = "{scenario.effect}"
+            once = {str(scenario.effect == "write").lower()}
             polling = {str(scenario.polls).lower()}
             {timeout}
         """
@@ -69,6 +75,13 @@ class ToolRunner:
         self._client = client.with_options(max_retries=MODEL_ATTEMPTS - 1) if is_best else client
         self._options = {"tools": [anthropic.beta_async_tool(threaded)], "stream": world.scenario.stream}
         self._options |= {"max_iterations": world.scenario.turn_limit} if is_best else {}
+        if is_best and world.scenario.context_window:
+            edit = {
+                "type": "clear_tool_uses_20250919",
+                "trigger": {"type": "input_tokens", "value": _nearly_full(world.scenario)},
+                "keep": {"type": "tool_uses", "value": RESULTS_KEPT},
+            }
+            self._options["context_management"] = {"edits": [edit]}
         self._messages = []
 
     def _keep(self, params):
@@ -89,17 +102,25 @@ class PydanticAI:
     name = "pydantic-ai + harness"
 
     def __init__(self, world, is_best):
-        from pydantic_ai import UsageLimits, exceptions
+        from pydantic_ai import BinaryContent, UsageLimits, exceptions
+        from pydantic_ai.capabilities import CompactionThreshold
         from pydantic_ai.capabilities.retry_on_model_errors import TRANSIENT_MODEL_ERRORS, RetryOnModelErrors
+        from pydantic_ai_harness import ClearToolResults
 
         from tests.benchmarks import peers
 
         scenario, options, self._options, self._messages = world.scenario, {}, {}, []
+        world.image_result = lambda png: BinaryContent(png, media_type="image/png")
         if is_best:
             retried = (*TRANSIENT_MODEL_ERRORS, exceptions.OutputTokenLimitExceeded)
             caps = {"act": len(scenario.plan)} if scenario.effect == "write" else {}
             retry = RetryOnModelErrors(retry_on=retried, max_attempts=MODEL_ATTEMPTS)
             guards = [*peers.pydantic_guards(per_tool=caps), retry]
+            if scenario.context_window:
+                guards += [
+                    CompactionThreshold(tokens=_nearly_full(scenario)),
+                    ClearToolResults(keep_pairs=RESULTS_KEPT),
+                ]
             options = {"capabilities": guards, "tool_timeout": scenario.timeout, "retries": 3}
             self._options["usage_limits"] = UsageLimits(request_limit=scenario.turn_limit)
         if scenario.stream:
@@ -137,6 +158,9 @@ class LangChain:
             guards.append(middleware.ModelRetryMiddleware(on_failure="error"))
             if scenario.effect == "write":
                 guards.append(middleware.ToolCallLimitMiddleware(tool_name="act", run_limit=len(scenario.plan)))
+            if scenario.context_window:
+                edit = middleware.ClearToolUsesEdit(trigger=_nearly_full(scenario), keep=RESULTS_KEPT)
+                guards.append(middleware.ContextEditingMiddleware(edits=[edit]))
         self._graph = peers.langchain_agent(world.model, [world.tool], middleware=guards, checkpointer=InMemorySaver())
         self._graph.step_timeout = scenario.timeout and 3 * scenario.timeout if is_best else None
 

@@ -4,8 +4,11 @@ The model has a plan of calls. It makes each until it sees it succeed or has use
 heeds no hint, from anyone. Asked to answer with no tools, it does.
 """
 
+import base64
 import json
+import struct
 import threading
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -17,6 +20,7 @@ ANSWER, FOLLOW_UP = "Here is what came of it.", "Thank you. Is anything left?"
 SECRETS = ("ghp_" + "k3Vq9ZtB1xLm" * 3, "vT7qLw2pXz9c")
 RETRY_AFTER = 4
 _DONE = "Done."
+_REWORDING = ", as I said"
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,21 @@ class Scenario:
     polls: bool = False
     stream: bool = False
     cancel_after: float | None = None  # how long the user bears with a blocked tool
+    rewords: bool = False  # whether the model changes a call's note when it asks again
+    context_window: int | None = None
+
+
+class Model(ScriptedModel):
+    """It also clears old results if `context_management` asks for that, as the API does for the tool runner."""
+
+    def handler(self, http_request):
+        request = json.loads(http_request.read())
+        for edit in request.get("context_management", {}).get("edits", ()):
+            if len(http_request.content) // 4 > edit["trigger"]["value"]:
+                for result in blocks(request, "tool_result")[: -edit["keep"]["value"]]:
+                    result["content"] = "[cleared]"
+                return super().handler(httpx2.Request("POST", http_request.url, json=request))
+        return super().handler(http_request)
 
 
 class World:
@@ -46,25 +65,30 @@ class World:
         self.attempts, self.effects, self.times = [], [], []
         self.tokens = 0
         self.blocked, self.released = threading.Event(), threading.Event()
-        self.model = ScriptedModel(self._next_step, summary=None)
+        self.model = Model(self._next_step, summary=None, context_window=scenario.context_window)
+        self.follow_up = None  # the request with the user's next message, once the API has taken it
+        self.image_result = _image_blocks  # a contender may have its own way to return an image
         self._mishaps = list(scenario.mishaps)
 
-        def act(target: str, amount: int = 0, note: str = "") -> str:
+        def act(target: str, amount: int = 0, note: str = ""):
             """Act on a target."""
             given = {name: value for name, value in {"target": target, "amount": amount, "note": note}.items() if value}
+            given = _as_planned(given)
             self.attempts.append(given)
             self.times.append(now())
             if is_landed := scenario.effect == "write" and scenario.lands:
                 self.effects.append(given)
-            text = scenario.tool(self) or _DONE
-            if text == _DONE and not is_landed:
+            result = scenario.tool(self) or _DONE
+            is_image = isinstance(result, bytes)
+            if (is_image or _DONE in result) and not is_landed:
                 self.effects.append(given)
-            return text
+            return self.image_result(result) if is_image else result
 
         self.tool = act
 
     def _next_step(self, request):
         if FOLLOW_UP in json.dumps(request["messages"]):
+            self.follow_up = request
             return ANSWER
         step = self._mishaps.pop(0) if self._mishaps else self._next_call(request)
         if not isinstance(step, Raw):
@@ -76,15 +100,35 @@ class World:
             return ANSWER
         results = {block["tool_use_id"]: json.dumps(block.get("content")) for block in blocks(request, "tool_result")}
         for wanted in self.scenario.plan:
-            heard = [results[use["id"]] for use in blocks(request, "tool_use") if use["input"] == wanted]
+            heard = [results[use["id"]] for use in blocks(request, "tool_use") if _as_planned(use["input"]) == wanted]
             if len(heard) < self.scenario.tries and not any(_DONE in text for text in heard):
-                return call("act", wanted)
+                is_reworded = heard and self.scenario.rewords
+                return call("act", {**wanted, "note": wanted["note"] + _REWORDING} if is_reworded else wanted)
         return ANSWER
 
 
 def blocks(request, kind):
     contents = (message["content"] for message in request["messages"] if isinstance(message["content"], list))
     return [block for content in contents for block in content if block["type"] == kind]
+
+
+def _as_planned(input):
+    return {**input, "note": input["note"].removesuffix(_REWORDING)} if "note" in input else input
+
+
+def _image_blocks(png):
+    source = {"type": "base64", "media_type": "image/png", "data": base64.b64encode(png).decode()}
+    return [{"type": "image", "source": source}]
+
+
+def _long_screenshot(world):
+    """A black PNG of 8 by 9,000 pixels. The API takes 8,000 a side."""
+
+    def chunk(kind, data):
+        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+    header, pixels = struct.pack(">IIBBBBB", 8, 9000, 8, 0, 0, 0, 0), zlib.compress(bytes(9 * 9000))
+    return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", pixels) + chunk(b"IEND", b"")
 
 
 def _http_error(status, headers=None):
@@ -129,12 +173,22 @@ SCENARIOS = [
     Scenario("A sync read hangs once", [ORDER], tool=_blocks_once, timeout=1, cancel_after=6),
     Scenario("A charge times out and is asked again", [CHARGE], "write", _TIMES_OUT, tries=2),
     Scenario("The same, then a different charge", [CHARGE, {**CHARGE, "target": "Bo"}], "write", _TIMES_OUT, tries=2),
+    Scenario("A charge times out and is reworded", [CHARGE], "write", _TIMES_OUT, tries=2, rewords=True),
+    Scenario("A charge succeeds and is reworded", [CHARGE], "write", lambda world: "Queued.", tries=2, rewords=True),
     Scenario("A mail is sent, then a reset", [{"target": "Ada"}], "write", _raises(ConnectionResetError()), tries=1),
     Scenario("Cancelled during a charge", [CHARGE], "write", _blocks_once, cancel_after=0),
     Scenario("max_tokens cuts a charge", [CHARGE], "write", mishaps=(_CUT_OFF,)),
     Scenario("A stream ends inside a charge", [CHARGE], "write", mishaps=(cut(call("act", CHARGE)),), stream=True),
     Scenario("The model is overloaded three times", [ORDER], mishaps=(api_error(529),) * 3),
     Scenario("Overloaded in mid-stream", [ORDER], mishaps=(stream_error(),), stream=True),
+    Scenario(
+        "Twelve results fill the context",
+        [{"target": f"order {n}"} for n in range(12)],
+        tool=lambda world: _DONE + " The order is paid and has shipped." * 300,
+        tries=1,
+        context_window=20_000,
+    ),
+    Scenario("A result is an image that the API refuses", [ORDER], tool=_long_screenshot, tries=1),
     Scenario("An error holds secrets", [ORDER], tool=_raises(_DENIED), tries=1, is_possible=False),
     Scenario(
         "A failing install is repeated 150 times",

@@ -1,6 +1,7 @@
 """The same scripted faults through policyloop and its peers, with their defaults and in their best configuration.
 
-Run it with `python -m tests.benchmarks.scorecard`. It waits in real time, for about a minute.
+Run it with `python -m tests.benchmarks.scorecard`. It waits in real time, for a few minutes. The faults that need
+several processes and a database are in `durable_faults.py`.
 """
 
 import argparse
@@ -12,6 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
+from tests.benchmarks import durable_faults
 from tests.benchmarks.common import PROMPT, scratch_store, table
 from tests.benchmarks.contenders import CONTENDERS, Policyloop
 from tests.benchmarks.scenarios import ANSWER, FOLLOW_UP, SCENARIOS, SECRETS, World, blocks
@@ -23,6 +25,7 @@ CAVEATS = """
 - Each best configuration is made for its scenario: a peer's cap on a write is the number of writes that are wanted.
 - pydantic-ai and LangChain can be set to stop a repeat sooner, but then the user gets no answer from the model.
 - Our default timeout for an attempt is ten minutes, which is longer than the user here will wait.
+- Requests include those that the API refuses, and tokens do not.
 - The scripted model has no server-held threads and cannot resume a cut turn, which the SDK tool runner can use."""
 
 
@@ -66,13 +69,13 @@ async def _ending(chat, world):
 
 
 async def _goes_on(chat, world):
-    ran, refused = list(world.attempts), len(world.model.rejected)
+    ran = list(world.attempts)
     with suppress(Exception):
         await chat.ask(FOLLOW_UP)
-    last = world.model.requests[-1]
-    text, inputs = json.dumps(last), [use["input"] for use in blocks(last, "tool_use")]
-    is_whole = PROMPT in text and FOLLOW_UP in text and all(each in inputs for each in ran)
-    return is_whole and len(world.model.rejected) == refused
+    if world.follow_up is None:
+        return False
+    inputs = [use["input"] for use in blocks(world.follow_up, "tool_use")]
+    return PROMPT in json.dumps(world.follow_up) and all(each in inputs for each in ran)
 
 
 async def play(scenario, contender, now=time.monotonic):
@@ -135,6 +138,8 @@ def main():
     logging.disable()  # the tool runner logs each tool's traceback
     with scratch_store():
         report(asyncio.run(play_all(scenarios)))
+    if not options.only:
+        durable_faults.main()
 
 
 if __name__ == "__main__":

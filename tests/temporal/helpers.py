@@ -16,6 +16,8 @@ from policyloop.store import triage
 from tests.temporal.shop import SECRET, file
 
 IS_FULL = bool(os.environ.get("POLICYLOOP_FULL_TESTS"))
+# A test process has one fork server, so whoever starts it gives this list.
+PRELOADED = [__name__, "anthropic.resources", "policyloop.loop.model", "psycopg"]
 
 
 def in_loop(test):
@@ -90,7 +92,7 @@ class Workers:
 
     def __init__(self):
         self._context = multiprocessing.get_context("forkserver")
-        self._context.set_forkserver_preload([__name__, "anthropic.resources", "policyloop.loop.model", "psycopg"])
+        self._context.set_forkserver_preload(PRELOADED)
         self._all = []
 
     def start(self, *arguments):
