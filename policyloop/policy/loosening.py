@@ -8,12 +8,12 @@ from policyloop.policy import globs
 from policyloop.policy.findings import Finding
 from policyloop.policy.layers import BUILTINS, Layers
 from policyloop.policy.lock import Guard, Key, Lock, share_a_tool
-from policyloop.policy.model import ACTIONS, Policy, Rule, Setting, rivals
+from policyloop.policy.model import ACTIONS, ADDING_UP, Policy, Rule, Setting, rivals
 from policyloop.policy.source import Place
 from policyloop.policy.tightness import is_as_tight
 
 _NOT_SETTINGS = ("version", "name", "extends", "disable", "locked", "tools", "rules")
-_ADDS_UP = ("redact", "patterns")
+_PATTERNS = ("redact", "patterns")
 
 
 def under_locks(policy: Policy, locks: list[Lock]) -> Policy:
@@ -35,6 +35,7 @@ def loosenings(layers: Layers, policy: Policy, lock: Lock) -> Iterator[Finding]:
     yield from _in_tables(layers, policy, lock)
     yield from _added_patterns(layers, lock)
     yield from _in_tools(policy, lock)
+    yield from _in_lists(layers, policy, lock)
     own = {rule.place for rule in lock.floor.rules}
     for rule in policy.rules:
         if rule.place not in own and rule.mode == "enforce":
@@ -83,7 +84,7 @@ def _in_tables(layers: Layers, policy: Policy, lock: Lock) -> Iterator[Finding]:
 
 def _added_patterns(layers: Layers, lock: Lock) -> Iterator[Finding]:
     """They add up, so they loosen nothing unless a locked rule looks for words that they could hide."""
-    resting = lock.table_guards.get(_ADDS_UP)
+    resting = lock.table_guards.get(_PATTERNS)
     for layer in layers:
         patterns = layer.settings("redact").get("patterns")
         if resting and patterns and not set(patterns.value) <= set(lock.floor.redact):
@@ -98,7 +99,7 @@ def _settings(layers: Layers) -> dict[Key, Setting]:
             for name, setting in layer.settings(table).items():
                 if isinstance(setting.value, dict) and table not in ("params", "context"):
                     settings |= {(table, name, key): each for key, each in layer.settings(table, name).items()}
-                elif (table, name) != _ADDS_UP:
+                elif (table, name) != _PATTERNS:
                     settings[table, name] = setting
     return settings
 
@@ -108,17 +109,52 @@ def _in_tools(policy: Policy, lock: Lock) -> Iterator[Finding]:
         for key, new in settings.items():
             old = lock.floor.patterns.get(pattern, {}).get(key)
             is_inherited = new.place.file in BUILTINS or (old and old.place == new.place)  # see `Lock.restore`
-            if is_inherited or new.value is None:  # None did not compile
+            if is_inherited or key in ADDING_UP or new.value is None:  # None did not compile
                 continue
             broken = [guard for guard in lock.tool_guards if _breaks(policy, lock.floor, guard, pattern, key)]
-            direct = [guard for guard in broken if guard.place.key[2:] == new.place.key[2:]]
-            rule = lock.rule_lifted_by(new.value) if key == "labels" else None
-            if direct:
-                yield _finding(new.place, "loosens the value at", direct[0].place)
-            elif broken:
-                yield _finding(new.place, "could sidestep", broken[0].place, _way_out(key))
-            elif rule and not is_as_tight("tools", key, lock.floor.tool(pattern).labels, new.value):
-                yield _finding(new.place, "could sidestep", rule.place, _way_out(key))
+            if broken:
+                yield _tool_finding(new.place, broken)
+
+
+def _in_lists(layers: Layers, policy: Policy, lock: Lock) -> Iterator[Finding]:
+    """Lists that add up are judged file by file, since their sum has only the place of the last."""
+    for layer in layers:
+        for written in () if layer in lock.layers else layer.settings("tools"):
+            pattern = globs.api_name(written)
+            for key, new in layer.settings("tools", written).items():
+                guards = [guard for guard in lock.tool_guards if guard.key == key] if key in ADDING_UP else []
+                broken = [guard for guard in guards if _list_breaks(policy, lock.floor, guard, pattern, new.value)]
+                rule = lock.rule_lifted_by(new.value) if key == "labels" else None
+                if broken:
+                    yield _tool_finding(new.place, broken)
+                elif rule and not set(new.value) <= set(lock.floor.tool(pattern).labels):
+                    yield _finding(new.place, "could sidestep", rule.place, _way_out(key))
+
+
+def _list_breaks(policy: Policy, floor: Policy, guard: Guard, pattern: str, items: list[str]) -> bool:
+    """Only `[]` can take from a guarded list. One that is fixed cannot be added to either, by however wide a glob."""
+    if globs.overlap(pattern, guard.pattern) is None or (items and not guard.is_fixed):
+        return False
+    name = next((each for each in (pattern, guard.pattern) if not globs.is_glob(each)), None)
+    if name:
+        new, old = _items(policy, name, guard.key), _items(floor, name, guard.key)
+        return new != old if guard.is_fixed else not is_as_tight("tools", guard.key, new, old)
+    if guard.is_fixed:
+        return True
+    is_held = bool(floor.patterns[guard.pattern][guard.key].value)
+    return is_held and globs.specificity(pattern) >= globs.specificity(guard.pattern)
+
+
+def _items(policy: Policy, tool: str, key: str) -> list[str]:
+    setting = policy.settings(tool).get(key)
+    return sorted(setting.value) if setting else []
+
+
+def _tool_finding(place: Place, broken: list[Guard]) -> Finding:
+    direct = [guard for guard in broken if guard.place.key[2:] == place.key[2:]]
+    if direct:
+        return _finding(place, "loosens the value at", direct[0].place)
+    return _finding(place, "could sidestep", broken[0].place, _way_out(str(place.key[2])))
 
 
 def _way_out(key: str) -> str:

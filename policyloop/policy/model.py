@@ -36,6 +36,9 @@ ACTIONS: dict[Event, tuple[Action, ...]] = {
 REQUEST_LIMITS = ("max_cost_usd", "max_total_tokens", "max_runs")
 CALL_LIMITS = ("max_calls", "max_amount")
 
+# A tool's lists that add up across patterns and files, so that adding a kind or a label never drops another.
+ADDING_UP = ("redact", "labels")
+
 _FINGERPRINT_INPUTS = ("fingerprint.ignore", "fingerprint.only", "fingerprint.key")
 
 
@@ -45,6 +48,7 @@ class Setting:
 
     value: Any
     place: Place
+    starts_afresh: bool = False  # a list that adds up was `[]` here, which drops what came before
 
 
 @dataclass(frozen=True, slots=True)
@@ -330,7 +334,7 @@ class Policy:
         return lru_cache(maxsize=2048)(self._tool)  # Bounded, because models invent names.
 
     def settings(self, name: str) -> dict[str, Setting]:
-        """What `[tools]` says of a tool: each key from the most specific pattern that sets it."""
+        """What `[tools]` says of a tool: each key from the most specific pattern that sets it, or added up."""
         settings: dict[str, Setting] = {}
         matching = [pattern for pattern in self.patterns if globs.matches(pattern, name)]
         for pattern in sorted(matching, key=globs.specificity):
@@ -400,10 +404,17 @@ def rivals(name: str) -> tuple[str, ...]:
 
 
 def override(settings: dict[str, Setting], newer: Mapping[str, Setting]) -> None:
+    sums = {name: _sum(settings[name], newer[name]) for name in ADDING_UP if name in settings and name in newer}
     for name in newer:
         for rival in rivals(name):
             settings.pop(rival, None)
-    settings.update(newer)
+    settings.update(newer, **sums)
+
+
+def _sum(earlier: Setting, later: Setting) -> Setting:
+    if later.starts_afresh:
+        return later
+    return Setting(tuple(dict.fromkeys((*earlier.value, *later.value))), later.place, earlier.starts_afresh)
 
 
 def nest(settings: Mapping[str, Setting]) -> dict[str, Any]:

@@ -1,11 +1,13 @@
 """Compile a policy's retry classes and its settings by tool pattern."""
 
+from dataclasses import replace
+
 from policyloop import cel
 from policyloop.cel.spelling import suggest
 from policyloop.policy import globs
 from policyloop.policy.draft import Draft
 from policyloop.policy.layers import BUILTINS, Layer
-from policyloop.policy.model import RetryClass, Setting, override, rivals
+from policyloop.policy.model import ADDING_UP, RetryClass, Setting, override, rivals
 
 _EXPRESSIONS = {
     "failed_when": ("tool_result", cel.BOOL),
@@ -55,7 +57,7 @@ def compile_patterns(draft: Draft) -> Patterns:
             elif name == "retry":
                 settings[name] = draft.classes(setting)
             elif isinstance(setting.value, list):
-                settings[name] = Setting(tuple(setting.value), setting.place)
+                settings[name] = replace(setting, value=tuple(setting.value))
     return patterns
 
 
@@ -64,6 +66,8 @@ def _flattened(draft: Draft, layer: Layer, pattern: str) -> dict[str, Setting]:
     for table in ("fingerprint", "breaker"):
         settings.pop(table, None)
         settings |= {f"{table}.{name}": setting for name, setting in layer.settings("tools", pattern, table).items()}
+    for name in settings.keys() & ADDING_UP:
+        settings[name] = replace(settings[name], starts_afresh=not settings[name].value)
     for name in [name for name in settings if name in rivals("fingerprint.key")][1:]:
         message = "a fingerprint takes one of `ignore`, `only` and `key`"
         draft.error(settings[name].place, "misplaced-key", message, "keep one", on_key=True)
@@ -120,5 +124,6 @@ def _conflicts(ours: dict[str, Setting], theirs: dict[str, Setting]) -> list[tup
         for name, setting in ours.items()
         for rival in rivals(name)
         if rival in theirs and (rival, theirs[rival].value) != (name, setting.value)
+        if name not in ADDING_UP or setting.starts_afresh or theirs[rival].starts_afresh
         if theirs[rival].place.file not in BUILTINS
     ]

@@ -273,3 +273,10 @@ def test_the_mark_may_be_written_if_it_hides_nothing_or_the_user_asks_for_it(mon
         files = Files(text)
         Driver()(script, files.tools, engine=Engine(), messages=[{"role": "user", "content": prompt}])
         assert files.text == f"{MARK}!"
+
+
+def test_a_tools_own_list_adds_to_that_of_a_wider_glob(monkeypatch):
+    monkeypatch.setenv("VENDOR_API_KEY", SECRET)
+    result, wider = f"{CARD}, bob@example.com, {SECRET}", "tools.'*'.redact = ['card']"
+    assert shown(result, ["email"], wider) == f"{MARK}, {MARK}, {MARK}"
+    assert shown(result, [], wider) == result

@@ -303,3 +303,30 @@ class TestHints:
     def test_a_missing_field_raises(self):
         with pytest.raises(CelError):
             self.render("{{ call.input.a }}")
+
+
+@pytest.mark.parametrize("key", ["redact", "labels"])
+@pytest.mark.parametrize(
+    ("base", "own", "expected"),
+    [
+        ({}, {"*": ["card"], "get_*": ["ssn", "card"], "get_all": ["email"]}, {"card", "ssn", "email"}),
+        ({}, {"get_*": ["card"], "*_all": ["email"], "other": ["ssn"]}, {"card", "email"}),
+        ({"*": ["card"]}, {"*": ["email"]}, {"card", "email"}),
+        ({"get_all": ["card"]}, {"*": ["email"]}, {"card", "email"}),
+        ({"*": ["card"]}, {"get_all": []}, set()),
+        ({"*": ["card"]}, {"*": []}, set()),
+        ({"*": ["card"], "get_all": ["email"]}, {"get_*": []}, {"email"}),
+        ({"*": ["card"], "get_all": []}, {"get_all": ["email"]}, {"email"}),
+    ],
+)
+def test_redactions_and_labels_add_up_until_an_empty_list(tmp_path, key, base, own, expected):
+    for name, lists, top in (("base", base, {}), ("own", own, {"extends": "base.toml"})):
+        tools = {pattern: {key: items} for pattern, items in lists.items()}
+        (tmp_path / f"{name}.toml").write_text(tomli_w.dumps({"version": 1, **top, "tools": tools}))
+    found = getattr(load(tmp_path / "own.toml").tool("get_all"), key)
+    assert sorted(each for each in found if each != "environment") == sorted(expected)
+
+
+def test_equally_specific_globs_cannot_both_empty_a_list_and_add_to_it():
+    with pytest.raises(PolicyError, match="conflicting-globs"):
+        policy("tools.'get_*'.redact = ['card']\ntools.'*_all'.redact = []")

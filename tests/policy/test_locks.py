@@ -81,9 +81,10 @@ LOOSENINGS = [
     ("redact.named.id = 'B-\\d+'", "redact.named.id = 'never'", "redact.named.id"),
     ("tools.a.max_calls = 1", "mcp.idle_reset = '1ms'", "mcp.idle_reset"),
     (TOTAL, "mcp.remember_writes = '1s'", "mcp.remember_writes"),
-    ("tools.'*'.redact = ['card']", "tools.a.redact = ['email']", "tools.a.redact"),
+    ("tools.'*'.redact = ['card']", "tools.'a*'.redact = []\ntools.a.redact = ['email']", 'tools."a*".redact'),
+    ("tools.'*'.redact = ['card']", "tools.'*'.redact = []", 'tools."*".redact'),
     ("tools.'*'.redact = ['environment']", "tools.a.redact = []", "tools.a.redact"),
-    ("tools.'read_*'.labels = ['untrusted']", "tools.'*_ticket'.labels = ['mine']", 'tools."*_ticket".labels'),
+    ("tools.'read_*'.labels = ['untrusted']", "tools.'*_ticket'.labels = []", 'tools."*_ticket".labels'),
     ("tools.'*_all'.allow = false", "tools.'orders.delete_all'.allow = true", 'tools."orders.delete_all".allow'),
     (GETS, "tools.'*_order'.allow = true", 'tools."*_order".allow'),
     (GETS, "tools.get_key.allow = true", "tools.get_key.allow"),
@@ -119,6 +120,7 @@ LOOSENINGS = [
     (FLAGGED, rule("tool_result", "withhold", tools=["look"]), "rules[0].action"),
     (FLAGGED, rule("tool_result", "trip", "int(result.text) > 1"), "rules[0].action"),
     (FLAGGED, "tools.look.redact = ['email']", "tools.look.redact"),
+    ("tools.look.redact = ['card']\n" + FLAGGED, "tools.'*'.redact = ['email']", 'tools."*".redact'),
     (FLAGGED, "tools.'*'.max_result_chars = 10", 'tools."*".max_result_chars'),
     (FLAGGED, "tools.look = { effect = 'read', failed_when = 'true' }", "tools.look.failed_when"),
     ("tools.look.redact = ['credentials']\n" + FLAGGED, "redact.patterns = ['FRAUD']", "redact.patterns"),
@@ -154,7 +156,10 @@ ADDITIONS = [
     (PRICE.format(3) + "budget.max_cost_usd = 1", "prices.m.input_mtok = 4"),
     ("redact = { patterns = ['a+'], named.id = 'b+' }", "redact = { patterns = ['c+'], named.mine = 'd+' }"),
     ("tools.'*'.redact = ['card']", "tools.a.redact = ['email', 'card']"),
-    ("tools.'*'.redact = ['environment']", "tools.a.redact = ['email']"),
+    ("tools.'*'.redact = ['card']", "tools.a.redact = ['email']\ntools.'*'.redact = ['ssn']"),
+    ("tools.'a*'.redact = ['card']\ntools.b.redact = ['ssn']", "tools.'*'.redact = []"),
+    ("tools.'*'.redact = ['card']\ntools.a.redact = []", "tools.a.redact = []"),
+    ("tools.'read_*'.labels = ['untrusted']", "tools.'*_ticket'.labels = ['mine']"),
     ("tools.'read_*'.labels = ['untrusted']", "tools.read_a.labels = ['untrusted', 'b']\ntools.'*'.labels = ['b']"),
     (GETS, "tools.get_order.allow = true\ntools.'get_o*'.allow = true\ntools.get_a.allow = false"),
     ("tools.refund.max_calls = 3", "tools.'*'.max_calls = 50\ntools.other.max_calls = 50"),
@@ -216,6 +221,14 @@ def test_a_file_beside_the_locked_one_is_held_too(org, order):
     org("extends = 'builtin:safe-shell'\ndisable = ['shell-wipe']\ntools.a.max_calls = 2", "other.toml", False)
     keys = [key for _, file, key in findings(loads, f"extends = {order}") if file == "other.toml"]
     assert keys == ["disable[0]", "tools.a.max_calls"]
+
+
+@pytest.mark.parametrize("order", [["org.toml", "other.toml"], ["other.toml", "org.toml"]])
+def test_a_list_is_judged_in_its_own_file_though_another_adds_to_it(org, order):
+    org("tools.'*'.redact = ['card']\ntools.a = { redact = ['ssn'], labels = ['seen'] }\n" + VERIFIED)
+    org("tools.a = { redact = [], labels = ['verified'] }", "other.toml", False)
+    found = findings(loads, f"extends = {order}\ntools.a = {{ redact = ['email'], labels = ['mine'] }}")
+    assert found == [("locked", "other.toml", "tools.a.redact"), ("locked", "other.toml", "tools.a.labels")]
 
 
 def test_a_built_in_policy_that_loosens_can_be_set_back(org):
@@ -363,7 +376,7 @@ def test_every_command_loads_the_environments_baseline(org, monkeypatch, tmp_pat
 @pytest.mark.parametrize("name", ["coding", "support", "research"])
 def test_shipped_policies_stand_on_the_shipped_baseline(name):
     folder = Path(__file__).parents[2] / "policies"
-    assert load(folder / f"{name}.toml", baseline=folder / "baseline.toml").tool("any").redact == ("card",)
+    assert "card" in load(folder / f"{name}.toml", baseline=folder / "baseline.toml").tool("any").redact
 
 
 def test_lint_takes_a_baseline_and_its_error_cannot_be_silenced(org):
