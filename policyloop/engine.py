@@ -22,6 +22,7 @@ from policyloop.loop.stepwise import StoredSession
 from policyloop.loop.tools import declared_tools
 from policyloop.loop.workers import WORKERS
 from policyloop.policy import Policy, PolicyError, Watcher, load, loads
+from policyloop.policy.layers import baselines
 from policyloop.policy.loader import over_baseline
 from policyloop.store import Store, chats, check, check_target
 from policyloop.store.answers import Approval, record_answer, record_finding
@@ -83,11 +84,12 @@ class Engine:
     def from_settings(cls, **options: Any) -> Self:
         """By POLICYLOOP_POLICY, _WATCH, _STORE, _BASELINE and _SHADOW: in the environment, `.env` or secret files.
 
-        A keyword takes the place of the setting of its name. The others go to `Engine`.
+        A keyword takes the place of the setting of its name, but baselines add up. The others go to `Engine`.
         """
-        from policyloop.settings import read_settings
+        from policyloop.settings import baselines_in_files, read_settings
 
         options = read_settings().model_dump() | options
+        options["baseline"] = baselines(*baselines_in_files(), options["baseline"])
         policy = options.pop("policy")
         if not (policy or options["baseline"]):
             warnings.warn("POLICYLOOP_POLICY is not set, so only the default policy holds", RuntimeWarning, 2)

@@ -5,13 +5,20 @@ import re
 from typing import Any
 
 from pydantic import Field, ValidationError, model_validator
-from pydantic_settings import BaseSettings, DotEnvSettingsSource, SettingsConfigDict, SettingsError
+from pydantic_settings import (
+    BaseSettings,
+    DotEnvSettingsSource,
+    SecretsSettingsSource,
+    SettingsConfigDict,
+    SettingsError,
+)
 
 from policyloop import settings_files
 from policyloop.cel.spelling import closest
 from policyloop.settings_files import PREFIX
 
 _ENVIRONMENT_ONLY = {"POLICYLOOP_STATE_DIR", "POLICYLOOP_ENV_FILE", "POLICYLOOP_SECRETS_DIR"}
+_BLANKS = "\ufeff \t\r\n"
 
 
 class Settings(BaseSettings):
@@ -28,7 +35,7 @@ class Settings(BaseSettings):
     @model_validator(mode="before")
     @classmethod
     def _trimmed(cls, given: dict[str, Any]) -> dict[str, Any]:
-        trimmed = {name: each.strip("\ufeff \t\r\n") if isinstance(each, str) else each for name, each in given.items()}
+        trimmed = {name: each.strip(_BLANKS) if isinstance(each, str) else each for name, each in given.items()}
         return {name: each for name, each in trimmed.items() if each != ""}
 
 
@@ -51,6 +58,16 @@ def read_settings() -> Settings:
         if parsed.get(name.lower()) is None:
             raise ValueError(f"the line for {name} in {env_file} cannot be read: write it as {name}=VALUE")
     return settings
+
+
+def baselines_in_files() -> list[str]:
+    """Each of them holds, though a source that comes before it names another."""
+    sources = (
+        DotEnvSettingsSource(Settings, settings_files.env_file()),
+        SecretsSettingsSource(Settings, settings_files.secrets_dir()),
+    )
+    names = (source().get("baseline", "").strip(_BLANKS) for source in sources)
+    return [name for name in names if name]
 
 
 def _check_names() -> None:

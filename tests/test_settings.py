@@ -85,6 +85,27 @@ def test_a_keyword_comes_first_then_the_environment_then_the_file_then_a_secret(
     assert (store(), store(store="keyword.db")) == ("environment.db", "keyword.db")
 
 
+@pytest.mark.parametrize("watch", [False, True])
+def test_every_baseline_that_is_named_holds(monkeypatch, watch):
+    names = ["secret.toml", "file.toml", "environment.toml", "keyword.toml"]
+    for name in names:
+        Path(name).write_text("version = 1\n")
+    Path("secrets/policyloop_baseline").write_text("secret.toml\n")
+    Path(".env").write_text("POLICYLOOP_BASELINE=file.toml\nPOLICYLOOP_SHADOW=next.toml")
+
+    def held(baseline):
+        with Engine.from_settings(policy="team.toml", baseline=baseline, watch=watch) as engine:
+            live, shadow = (
+                {Path(lock.place.file).name for lock in each.locks} for each in (engine.policy, engine.shared.shadow)
+            )
+        assert live == shadow
+        return live
+
+    assert held(None) == set(names[:2])
+    monkeypatch.setenv("POLICYLOOP_BASELINE", "environment.toml")
+    assert held(Path("keyword.toml")) == set(names)
+
+
 def test_watch():
     Path(".env").write_text(f"{LINES}POLICYLOOP_WATCH=Yes\n")
     with Engine.from_settings() as engine:

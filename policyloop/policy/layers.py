@@ -21,6 +21,8 @@ BUILTINS = {
     if not path.name.endswith(".test.toml")
 }
 
+Baseline = str | os.PathLike[str] | tuple[str, ...] | None  # a tuple is what `baselines` gives
+
 
 @dataclass(eq=False)
 class Layer:
@@ -43,9 +45,11 @@ class Layer:
         return entries if isinstance(entries, dict) else {}
 
 
-def baselines(*given: str | os.PathLike[str] | None) -> tuple[str, ...]:
+def baselines(*given: Baseline) -> tuple[str, ...]:
     """The files to put under a policy. One that is given adds to the environment's, and cannot take its place."""
-    names = [os.environ.get("POLICYLOOP_BASELINE", "").strip() or None, *given]
+    names: list[str | os.PathLike[str] | None] = [os.environ.get("POLICYLOOP_BASELINE", "").strip() or None]
+    for each in given:
+        names += each if isinstance(each, tuple) else [each]
     return tuple(dict.fromkeys(os.fspath(name) for name in names if name is not None))
 
 

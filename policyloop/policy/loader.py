@@ -11,7 +11,7 @@ from policyloop import cel
 from policyloop.policy.draft import Draft
 from policyloop.policy.expressions import ANYWHERE
 from policyloop.policy.findings import PolicyError, in_order
-from policyloop.policy.layers import Layers, baselines
+from policyloop.policy.layers import Baseline, Layers, baselines
 from policyloop.policy.lock import Lock
 from policyloop.policy.loosening import loosenings, under_locks
 from policyloop.policy.model import (
@@ -40,7 +40,7 @@ ENGINE_HINTS = {
 }
 
 
-def load(path: str | os.PathLike[str], *, baseline: str | os.PathLike[str] | None = None) -> Policy:
+def load(path: str | os.PathLike[str], *, baseline: Baseline = None) -> Policy:
     """Load a policy's file, or `builtin:NAME`. Raises `PolicyError` with every mistake.
 
     `baseline`, and the file that `POLICYLOOP_BASELINE` names, are put under it and locked.
@@ -50,14 +50,14 @@ def load(path: str | os.PathLike[str], *, baseline: str | os.PathLike[str] | Non
     return build(layers)
 
 
-def loads(text: str, *, baseline: str | os.PathLike[str] | None = None) -> Policy:
+def loads(text: str, *, baseline: Baseline = None) -> Policy:
     """Load a policy from its text. Paths in `extends` start from the working directory."""
     layers = Layers(baselines(baseline))
     layers.add_text(text)
     return build(layers)
 
 
-def over_baseline(policy: Policy, baseline: str | os.PathLike[str] | None) -> Policy:
+def over_baseline(policy: Policy, baseline: Baseline) -> Policy:
     """A policy that is loaded already, as it would have been with this baseline."""
     wanted = baselines(*policy.baselines, baseline)
     if set(wanted) == set(policy.baselines):

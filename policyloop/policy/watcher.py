@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from policyloop.policy.findings import PolicyError
-from policyloop.policy.layers import Layers, baselines
+from policyloop.policy.layers import Baseline, Layers, baselines
 from policyloop.policy.loader import build
 from policyloop.policy.model import Policy
 from policyloop.policy.source import MAX_BYTES
@@ -34,7 +34,7 @@ class Watcher:
         path: str | os.PathLike[str],
         accept: Callable[[Policy], None] | None = None,
         *,
-        baseline: str | os.PathLike[str] | None = None,
+        baseline: Baseline = None,
         settle: float = 1.0,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
