@@ -129,3 +129,17 @@ EVERY_ACTION = (
 def test_every_event_and_action_is_explained(options, lines):
     shown = policyloop("explain", write("p.toml", EVERY_ACTION), *options).output.splitlines()
     assert [line for line in lines if not any(each.startswith(line) for each in shown)] == []
+
+
+@pytest.mark.parametrize(
+    ("options", "starts"),
+    [
+        (["--run", '{"turn": 1}'], []),
+        (["--run", '{"cost_usd": 0.2}'], ["This run has reached a limit"]),
+        (["--repeats", '{"failures": 2}'], ["The same call has now failed"]),
+    ],
+)
+def test_after_a_turn_the_model_is_told_only_what_the_policy_says(options, starts):
+    _, *told = policyloop("explain", SUPPORT, *options).stdout.split("The model is told:\n  ")
+    assert len(told) == len(starts)
+    assert all(map(str.startswith, told, starts))

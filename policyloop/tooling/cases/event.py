@@ -1,6 +1,6 @@
 """Puts one event to a policy, in a run that is as its case describes."""
 
-from policyloop.checks.content import Json, blocks_of
+from policyloop.checks.content import Json, blocks_of, of_type
 from policyloop.loop.plain import result_content
 from policyloop.policy.variables import Repeats
 from policyloop.session import Charge, Decision, events
@@ -65,9 +65,10 @@ def _told(call_id: str, past: Json, now: float) -> events.Told:
 
 
 def _end_turn(session: OfflineSession, case: Json) -> Json:
-    session.add_call(_CALL_ID, "", {})  # a hint needs a result to carry it
+    carrier = session.add_call(_CALL_ID, "", {})  # a hint needs a result, whose own text is no part of the case
     session.record(events.TurnEnded(session.now(), repeats=Repeats(**case.get("repeats", {}))))
-    return {"feedback": list(texts_in(session.state.messages[-1]["content"]))}
+    instructions = of_type("text", session.state.messages[-1]["content"])
+    return {"feedback": [*carrier.notes, *(block["text"] for block in instructions)]}
 
 
 def _finish(session: OfflineSession, case: Json) -> Json:
