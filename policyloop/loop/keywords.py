@@ -25,7 +25,7 @@ _NOT_STORED = frozenset(
 )
 # These go with one message, or with its tools, which are passed again for each.
 _FOR_ONE_RUN = frozenset(("stream", "tool_choice", "container", "mcp_servers"))
-_ADVICE = {"output_format": ': use output_config={"format": {"type": "json_schema", "schema": ...}}'}
+_ADVICE = {"output_format": ": use output=, which takes the type and gives the answer as outcome.output"}
 
 
 def check_keywords(request: Json) -> None:

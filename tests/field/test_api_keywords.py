@@ -120,7 +120,7 @@ def test_74_a_keyword_reaches_every_request(surface, name):
         *(({name: value}, f"cannot take {name}=") for name, value in REFUSED.items()),
         *(({"extra_body": {name: value}}, f"cannot take {name}=") for name, value in REFUSED.items()),
         ({"extra_body": {"tools": []}}, "pass tools= as a keyword"),
-        ({"output_format": Shop}, "output_format: use output_config"),
+        ({"output_format": Shop}, "output_format: use output="),
         ({"temperature": 0}, "keyword temperature"),
     ],
 )
