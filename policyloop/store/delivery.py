@@ -9,12 +9,13 @@ import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
+from pathlib import Path
 
 from policyloop.store.database import Database, escape
 from policyloop.store.errors import StoreError
 from policyloop.store.rows import load
 from policyloop.store.targets import connect
-from policyloop.store.urls import redact
+from policyloop.store.urls import from_folder, redact
 
 RESERVED = 60.0  # seconds for which other processes leave a letter to the one that is sending it
 POLL = 1.0
@@ -31,11 +32,14 @@ _FAILED = "UPDATE policyloop_letters SET deliver_at = NOW, delivery_error = ? WH
 _SENT = "UPDATE policyloop_letters SET deliver_to = NULL, delivery_error = '' WHERE id = ? AND created_at = ?"
 
 
-def deliver(database: Database, url: str, *, everything: bool = False) -> Iterator[str]:
-    """Send a target's due letters over one connection, yielding their ids. The first failure is raised."""
+def deliver(database: Database, url: str, folder: Path = Path(), *, everything: bool = False) -> Iterator[str]:
+    """Send a target's due letters over one connection, yielding their ids. The first failure is raised.
+
+    A relative SQLite path starts from `folder`.
+    """
     ready = (redact(url), RESERVED if everything else 0.0)
     due = database.read(f"SELECT id FROM policyloop_letters WHERE {_READY} ORDER BY deliver_at, created_at", *ready)
-    with connect(url) as send:
+    with connect(from_folder(url, folder)) as send:
         for (letter_id,) in due:
             if not (reserved := database.change(_RESERVE, RESERVED, letter_id, *ready)):
                 continue
@@ -55,9 +59,10 @@ def deliver(database: Database, url: str, *, everything: bool = False) -> Iterat
 class Courier:
     """A thread for each target, so that a slow one delays no other. It lives while the target is owed a letter."""
 
-    def __init__(self, database: Database, url: str) -> None:
+    def __init__(self, database: Database, url: str, folder: Path) -> None:
         self._database = database
         self._url = url
+        self._folder = folder
         self._changed = threading.Condition()
         self._asked = 0
         self._running = self._failing = self._closing = False
@@ -93,7 +98,7 @@ class Courier:
         while True:
             serving = self._asked
             try:
-                for _ in deliver(self._database, self._url):
+                for _ in deliver(self._database, self._url, self._folder):
                     self._failing, backoff = False, POLL / 4
                 owed = "SELECT 1 FROM policyloop_letters WHERE deliver_to = ? LIMIT 1"
                 more, self._failing = bool(self._database.read(owed, redact(self._url))), False

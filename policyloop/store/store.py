@@ -3,6 +3,7 @@
 import os
 import re
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 from policyloop.store.database import Database
@@ -22,7 +23,10 @@ class Store:
         self._url = os.fspath(url or os.environ.get("POLICYLOOP_STORE", "")).strip()
         if isinstance(url, os.PathLike) or _FILE.fullmatch(self._url):
             self._url = f"sqlite:{self._url}"
-        self._folder = os.environ.get("POLICYLOOP_STATE_DIR", "").strip()
+        self._state_dir = os.environ.get("POLICYLOOP_STATE_DIR", "").strip()
+        self._working_dir = Path()  # where relative paths start, though the process moves on
+        with suppress(OSError):  # it has been removed, which matters only to a relative path
+            self._working_dir = Path.cwd()
         self.explicit = bool(self._url)
         self._lock = threading.RLock()
         self._database: Database | None = None
@@ -63,7 +67,7 @@ class Store:
             with self._lock:
                 couriers = self._threads()[1]
                 if target_url not in couriers:
-                    couriers[target_url] = Courier(self.database, target_url)
+                    couriers[target_url] = Courier(self.database, target_url, self._working_dir)
             couriers[target_url].wake()
 
     def close(self) -> None:
@@ -79,4 +83,5 @@ class Store:
     def _default_url(self) -> str:
         from platformdirs import user_state_dir
 
-        return f"sqlite:{Path(self._folder or user_state_dir('policyloop', appauthor=False), 'letters.db')}"
+        folder = Path(self._state_dir or user_state_dir("policyloop", appauthor=False)).expanduser()
+        return f"sqlite:{self._working_dir / folder / 'letters.db'}"

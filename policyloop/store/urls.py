@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -60,26 +61,36 @@ def kind_of(url: str) -> str:
     return kind
 
 
-def sqlite_file(url: str) -> Path:
+def sqlite_file(url: str, folder: Path = Path()) -> Path:
     """Three slashes begin a relative path, as in SQLAlchemy, unless its first folder is found only at the root."""
     name = url.partition(":")[2]
     path = Path(re.sub("^///?", "", name))
     if str(path) in (".", ":memory:") or re.search(r"\?\w+=", name):
         raise ValueError("a SQLite URL must name a file, with no options: sqlite:relative.db or sqlite:/absolute.db")
     if name.startswith("///") and len(path.parts) > 1:
-        path = _relative_or_absolute(path)
-    return path.expanduser().absolute()
+        path = _relative_or_absolute(path, folder)
+    return (folder / path.expanduser()).absolute()
 
 
-def _relative_or_absolute(relative: Path) -> Path:
+def from_folder(url: str, folder: Path) -> str:
+    """A target's URL, with a relative SQLite path made to start from the folder."""
+    with suppress(ValueError, RuntimeError, OSError):  # connecting says what is wrong with the URL
+        expanded = expand(url)
+        if kind_of(expanded) == "sqlite":
+            return f"sqlite:{sqlite_file(expanded, folder)}"
+    return url
+
+
+def _relative_or_absolute(relative: Path, folder: Path) -> Path:
     """A folder that turns up in the working folder must not move the store, which would hide its letters."""
     top, absolute = Path(relative.parts[0]), "/" / relative
     if not ("/" / top).is_dir():
         return relative
-    if not top.is_dir() or relative.absolute() == absolute:
+    here = (folder / relative).absolute()
+    if not (folder / top).is_dir() or here == absolute:
         return absolute
-    if relative.exists() != absolute.exists():
-        return relative if relative.exists() else absolute
+    if here.exists() != absolute.exists():
+        return relative if here.exists() else absolute
     raise ValueError(f"sqlite:///{relative} could mean two files: write sqlite:{relative} or sqlite:{absolute}")
 
 

@@ -3,10 +3,22 @@
 import json
 import socket
 import ssl
+from contextlib import closing
 
 import pytest
 
-from policyloop.store import PROCESS_DIED, StoreError, check, check_target, deliver_now, delivery, targets, triage, urls
+from policyloop.store import (
+    PROCESS_DIED,
+    Store,
+    StoreError,
+    check,
+    check_target,
+    deliver_now,
+    delivery,
+    targets,
+    triage,
+    urls,
+)
 from policyloop.store.targets.rabbitmq import Target as RabbitMQTarget
 from tests.dlq.letters import awkward_letter, eventually, lapse, make_letter, python, save_live
 from tests.support.postgres import free_port
@@ -29,6 +41,21 @@ def test_a_letter_arrives_exactly_and_under_its_id(local, target):
     local.put(letter, target.url)
     delivered(local)
     assert json.dumps(target.arrived()) == json.dumps({letter["id"]: letter})
+
+
+@pytest.mark.parametrize("url", ["sqlite:copies.db", "sqlite:///copies.db", "${COPIES}"])
+def test_a_relative_file_starts_from_the_folder_in_which_the_store_was_made(tmp_path, monkeypatch, url):
+    monkeypatch.setenv("COPIES", "sqlite:copies.db")
+    monkeypatch.setenv("POLICYLOOP_STATE_DIR", "state")
+    monkeypatch.chdir(tmp_path)
+    with closing(Store()) as store:
+        (tmp_path / "later").mkdir()
+        monkeypatch.chdir("later")
+        store.put(letter := make_letter(), url)
+        delivered(store)
+    assert list((tmp_path / "later").iterdir()) == []
+    with closing(Store(tmp_path / "copies.db")) as copies:
+        assert copies.get(letter["id"]) == letter
 
 
 def test_thirty_megabytes_arrive_whole_or_as_a_reference(local, target):
