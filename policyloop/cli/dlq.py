@@ -12,6 +12,7 @@ from policyloop.cli.dlq_options import letters, marks, moment, private_file, tab
 from policyloop.cli.dlq_redrive import redrive
 from policyloop.cli.dlq_report import report
 from policyloop.store import Letter, Store, StoreError, answers, breakers, chats, claims, quotas, tasks, triage
+from policyloop.store.database import NOT_WIPED
 from policyloop.store.delivery import deliver
 from policyloop.store.letter import encode
 from policyloop.store.triage import Filter
@@ -20,6 +21,7 @@ from policyloop.tooling.timeline import Story, clip, when
 
 _COLOURS = {"call": "cyan", "error": "red", "decision": "yellow", "shadow": "blue", "deciding": "magenta"}
 _SHOWN = 1500  # characters of one entry
+_ALSO_PURGED = ("write claims", "answers", "breakers", "finished tasks", "idle quota keys")
 
 
 @click.group("dlq", commands=[approve, deny, settle, redrive, report])
@@ -174,10 +176,13 @@ def resolve(store: Store, chosen: Filter, everything: bool, note: str, output_fo
 @click.option("--dry-run", is_flag=True, help="Only count them.")
 @output_format()
 def purge(store: Store, chosen: Filter, older_than: float, dry_run: bool, output_format: str) -> None:
-    """Erase old letters for good. Open and paused ones go only if --state says so.
+    """Erase old letters, stored chats and write claims for good.
 
-    With no other filter, it also erases the stored chats that have had no message since, old write claims,
-    breakers and tasks, and the keys of quotas that have nothing left in their window.
+    Open and paused letters go only if --state says so. With any other filter, only letters go.
+
+    Without one, so do the stored chats that have had no message since, and the write claims of chats that have made
+    no write since: an older state of such a chat can then repeat a write. So do old answers, breakers and finished
+    tasks, and the keys of quotas that have nothing left in their window.
     """
     covers_chats = replace(chosen, state=()) == Filter()
     states = [state for state in chosen.state or triage.STATES if state != "running"]
@@ -197,12 +202,19 @@ def purge(store: Store, chosen: Filter, older_than: float, dry_run: bool, output
         answers.purge(store, older_than)
         tasks.purge(store.database, older_than)
     if output_format == "json":
-        echo_json({"purged": purged, "kept": kept, "dry_run": dry_run, **({"chats": len(idle)} if idle else {})})
-        return
-    also = f" and {counted(len(idle), 'stored chat')}" if idle else ""
-    echo(f"{'Would purge' if dry_run else 'Purged'} {letters(purged)}{also}.")
-    if kept:
-        echo(f"Kept {letters(kept)} as old in other states; --state all purges those too, unless they are running.")
+        more = {"chats": len(idle), "also": _ALSO_PURGED} if covers_chats else {}
+        echo_json({"purged": purged, "kept": kept, "dry_run": dry_run, **more})
+    else:
+        verb = "Would purge" if dry_run else "Purged"
+        if covers_chats:
+            echo(f"{verb} {letters(purged)} and {counted(len(idle), 'stored chat')}.")
+            echo(f"{verb} any as old of these too: {', '.join(_ALSO_PURGED)}.")
+        else:
+            echo(f"{verb} {letters(purged)}.")
+        if kept:
+            echo(f"Kept {letters(kept)} as old in other states; --state all purges those too, unless they are running.")
+    if not dry_run and not store.database.wipe():
+        raise click.ClickException(NOT_WIPED.format(store.database.name))
 
 
 @command.command()

@@ -1,5 +1,6 @@
 """Stored chats: reading one for its next message, listing them, and erasing them."""
 
+import warnings
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from policyloop.core.events import RunStarted
 from policyloop.core.serialiser import decode_page
 from policyloop.core.state import State
 from policyloop.store import pages, rows
-from policyloop.store.database import Database, Transaction, escape, unescape
+from policyloop.store.database import NOT_WIPED, Database, Transaction, escape, unescape
 from policyloop.store.errors import ChatBusy
 
 MAX_NAME_CHARS = 200
@@ -87,7 +88,8 @@ def has_letters(database: Database, name: str) -> bool:
 def delete(database: Database, name: str, *, idle_since: float | None = None) -> bool:
     """Erase a chat, its tasks and its letters, but for an open one with an unknown write. Returns whether it did.
 
-    With `idle_since` a chat is spared that has had a message since.
+    With `idle_since` a chat is spared that has had a message since, and the files are not wiped: a sweep of many
+    chats does that once.
     """
     column = escape(name)
 
@@ -111,4 +113,7 @@ def delete(database: Database, name: str, *, idle_since: float | None = None) ->
         sql("DELETE FROM policyloop_tasks WHERE chat = ? AND (state <> 'due' OR ?)", column, idle_since is None)
         return bool(found)
 
-    return database.write(erase)
+    was_there = database.write(erase)
+    if idle_since is None and not database.wipe():
+        warnings.warn(NOT_WIPED.format(database.name), RuntimeWarning, 3)
+    return was_there

@@ -21,6 +21,8 @@ Row = tuple[Any, ...]
 Statement = tuple[str, tuple[object, ...]]  # written with `?` for values and `NOW` for the database's time
 
 PATIENCE = 5.0  # seconds of trying again, enough for a server to restart
+WIPE_WAIT = 3.0  # seconds for which `wipe` waits for other connections
+NOT_WIPED = "what was erased is still in the files of {}, since another connection is busy with them: erase it again"
 
 
 class Conflict(StoreError):
@@ -89,6 +91,18 @@ class Database:
 
     def change(self, statement: str, *values: object) -> list[Row]:
         return self.write(lambda sql: sql(statement, *values))
+
+    def wipe(self) -> bool:
+        """Take what has been deleted out of SQLite's files. False if another connection kept that from being done.
+
+        A delete zeroes its rows, but only in new pages of the log. The old ones stay in the log and in the main file.
+        """
+        deadline = time.monotonic() + WIPE_WAIT
+        while self.file and not self._run(_empty_log):
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.05)
+        return True
 
     def identity(self) -> str:
         """Tells whether two URLs lead to one store."""
@@ -165,6 +179,13 @@ class Database:
                 " Run `policyloop dlq list --store URL` once as a user who may, and then grant this one"
                 " SELECT, INSERT, UPDATE and DELETE on every policyloop_ table"
             ) from None
+
+
+def _empty_log(sql: Transaction) -> bool:
+    sql("PRAGMA busy_timeout = 100")  # no one can write while this waits for a reader
+    [(is_blocked, _, _)] = sql("PRAGMA wal_checkpoint(TRUNCATE)")
+    sql(f"PRAGMA busy_timeout = {round(WAIT * 1000)}")
+    return not is_blocked
 
 
 def _slots(count: int) -> SimpleQueue[None]:

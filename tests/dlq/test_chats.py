@@ -2,16 +2,18 @@
 
 import asyncio
 import json
+import sqlite3
+import subprocess
 import time
-from contextlib import aclosing
+from contextlib import aclosing, closing
 
 import anthropic
 import pytest
 
 from policyloop import AlreadyResumed, ChatBusy, Engine, ToolError, events
-from policyloop.store import chats, triage
+from policyloop.store import chats, database, triage
 from policyloop.testing import ScriptedModel, api_error, call, thinking
-from tests.dlq.letters import lapse, states
+from tests.dlq.letters import lapse, make_letter, states
 from tests.support.runs import MODEL, READS, Driver, Shop, engine_for, rule, said
 
 CHARGE, LOOKUP = call("charge", {"amount": 1200}), call("lookup", {"key": "a"})
@@ -201,11 +203,60 @@ def test_delete_erases_all_but_a_letter_that_someone_must_look_into(replica, sto
     assert (replica().messages, states(store)) == ([], {unsure.dead_letter_id: "open"})
 
 
+def files_with(text, store):
+    """Read by another process, since closing a file here would drop this one's locks on the database."""
+    found = subprocess.run(["grep", "-rlF", text, store.database.file.parent], capture_output=True, text=True)
+    return found.stdout.split()
+
+
+@pytest.mark.parametrize("store_url", ["sqlite"], indirect=True)
+@pytest.mark.parametrize("way", ["delete", "purge chats", "purge letters"])
+@pytest.mark.parametrize("times", [1, 5000])
+def test_erased_text_is_in_none_of_the_files_of_a_store_that_is_open(replica, store, dlq, way, times):
+    message = "9 Elm Street. " * times
+    send(replica(name="other"), ["Hello."])
+    if way == "purge letters":
+        store.put(make_letter(messages=[{"role": "user", "content": message}]))
+    else:
+        send(replica(ASK), [CHARGE], message, tools=Shop().tools)
+    assert files_with("Elm Street", store)
+    if way == "delete":
+        replica().delete()
+    else:
+        dlq("purge", "--older-than", "2999-01-01", "--state", "all", *["--since", "2001-01-01"] * ("letters" in way))
+    assert files_with("Elm Street", store) == []
+
+
+@pytest.mark.parametrize("store_url", ["sqlite"], indirect=True)
+def test_it_is_said_when_a_reader_keeps_erased_text_in_the_files(replica, store, dlq, monkeypatch):
+    monkeypatch.setattr(database, "WIPE_WAIT", 0.01)
+    send(replica(), ["Hello."], "9 Elm Street.")
+    with closing(sqlite3.connect(store.database.file)) as backup:
+        backup.executescript("BEGIN; SELECT count(*) FROM policyloop_pages")
+        with pytest.warns(RuntimeWarning, match="still in the files"):
+            replica().delete()
+        assert "still in the files" in dlq("purge", "--older-than", "1h", code=1).stderr
+    assert (replica().messages, store.database.read("PRAGMA busy_timeout")) == ([], [(20_000,)])
+    replica().delete()
+    assert files_with("Elm Street", store) == []
+
+
+@pytest.mark.parametrize("dry_run", [[], ["--dry-run"]])
+def test_purge_says_that_more_than_letters_go(store, dlq, dry_run):
+    purge = ["purge", "--older-than", "1h", *dry_run]
+    said_all, said_some = dlq(*purge).stdout, dlq(*purge, "--rule", "other").stdout
+    for what in ("stored chats", "write claims", "answers"):
+        assert (what in said_all, what in said_some) == (True, False)
+        assert what in " ".join(dlq("purge", "--help").stdout.split())
+    assert "write claims" in dlq.json(*purge)["also"]
+    assert "also" not in dlq.json(*purge, "--rule", "other")
+
+
 def test_purge_covers_old_chats_and_claims_but_spares_one_that_waits(replica, store, dlq):
     send(replica(name="done"), [CHARGE, "Paid."], "Elm", tools=Shop().tools)
     send(replica(ASK, name="waits"), [CHARGE], tools=Shop().tools)
     soon = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(time.time() + 60))
-    assert "chats" not in dlq.json("purge", "--older-than", "1h")
+    assert dlq.json("purge", "--older-than", "1h")["chats"] == 0
     assert "chats" not in dlq.json("purge", "--older-than", soon, "--rule", "other")
     assert dlq.json("purge", "--older-than", soon, "--dry-run")["chats"] == 1
     assert dlq.json("purge", "--older-than", soon)["chats"] == 1

@@ -162,7 +162,8 @@ def test_resolve_leaves_a_running_letter(filled, dlq):
 
 def test_purge_spares_unfinished_work_unless_told(filled, dlq):
     dlq("resolve", "mail", "new")
-    assert dlq.json("purge", "--older-than", "1h", "--dry-run") == {"purged": 1, "kept": 1, "dry_run": True}
+    counts = dlq.json("purge", "--older-than", "1h", "--dry-run")
+    assert (counts["purged"], counts["kept"], counts["dry_run"]) == (1, 1, True)
     assert len(states(filled)) == 4
     dlq("purge", "--older-than", "1h")
     assert set(states(filled)) == {"old", "new", "pause"}
