@@ -21,7 +21,7 @@ from policyloop.tooling.timeline import Story, clip, when
 
 _COLOURS = {"call": "cyan", "error": "red", "decision": "yellow", "shadow": "blue", "deciding": "magenta"}
 _SHOWN = 1500  # characters of one entry
-_ALSO_PURGED = ("write claims", "answers", "breakers", "finished tasks", "idle quota keys")
+_ALSO_PURGED = ("write claims", "answers", "breakers", "finished tasks", "quota keys")
 
 
 @click.group("dlq", commands=[approve, deny, settle, redrive, report])
@@ -178,11 +178,11 @@ def resolve(store: Store, chosen: Filter, everything: bool, note: str, output_fo
 def purge(store: Store, chosen: Filter, older_than: float, dry_run: bool, output_format: str) -> None:
     """Erase old letters, stored chats and write claims for good.
 
-    Open and paused letters go only if --state says so. With any other filter, only letters go.
+    Open and paused letters go only if --state says so.
 
-    Without one, so do the stored chats that have had no message since, and the write claims of chats that have made
-    no write since: an older state of such a chat can then repeat a write. So do old answers, breakers and finished
-    tasks, and the keys of quotas that have nothing left in their window.
+    With no other filter, it also erases the stored chats that have had no message since; old answers, breakers and
+    finished tasks; the keys of quotas with nothing left in their window; and the write claims of chats that have made
+    no write since, so that an older state of such a chat can repeat a write.
     """
     covers_chats = replace(chosen, state=()) == Filter()
     states = [state for state in chosen.state or triage.STATES if state != "running"]
@@ -205,12 +205,8 @@ def purge(store: Store, chosen: Filter, older_than: float, dry_run: bool, output
         more = {"chats": len(idle), "also": _ALSO_PURGED} if covers_chats else {}
         echo_json({"purged": purged, "kept": kept, "dry_run": dry_run, **more})
     else:
-        verb = "Would purge" if dry_run else "Purged"
-        if covers_chats:
-            echo(f"{verb} {letters(purged)} and {counted(len(idle), 'stored chat')}.")
-            echo(f"{verb} any as old of these too: {', '.join(_ALSO_PURGED)}.")
-        else:
-            echo(f"{verb} {letters(purged)}.")
+        also = f", {counted(len(idle), 'stored chat')}, and any old {', '.join(_ALSO_PURGED)}" if covers_chats else ""
+        echo(f"{'Would purge' if dry_run else 'Purged'} {letters(purged)}{also}.")
         if kept:
             echo(f"Kept {letters(kept)} as old in other states; --state all purges those too, unless they are running.")
     if not dry_run and not store.database.wipe():
