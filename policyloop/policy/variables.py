@@ -70,7 +70,7 @@ class RunFacts(cel.Struct):
     depth: Annotated[int, "0 for a run of its own, 1 for a run started inside a tool, and so on."] = 0
     history: Annotated[list[PastCall], "The chat's calls, this turn's too, oldest first."] = field(default_factory=list)
     seconds: float = 0.0
-    cost_usd: Annotated[float, "Dollars spent so far, at list prices."] = 0.0
+    cost_usd: Annotated[float, "Dollars spent so far, at list prices or those of `[prices]`."] = 0.0
     labels: Annotated[list[str], "The labels of the results that the chat has had."] = field(default_factory=list)
     prompt: Annotated[str, "The text of the user's latest message."] = ""
 

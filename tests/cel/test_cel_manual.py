@@ -22,7 +22,8 @@ def variables():
 def field_rows(owner, cls):
     for name, (kind, doc) in cel.fields(cls).items():
         choices = f" One of {', '.join(f'`{choice}`' for choice in kind.choices)}." if kind.choices else ""
-        yield f"| `{owner}.{name}` | `{kind}` | {doc}{choices} |"
+        meaning = doc.replace("|", r"\|")  # which would end the cell
+        yield f"| `{owner}.{name}` | `{kind}` | {meaning}{choices} |"
 
 
 def functions():
