@@ -56,7 +56,7 @@ class ToolError(Exception):
         self.retry_after = None if seconds is None else max(0.0, float(seconds))
         self.status = int(status or 0)
         self.code = str(code or "")
-        self.outcome_unknown = outcome_unknown
+        self.outcome_unknown = None if outcome_unknown is None else bool(outcome_unknown)
 
 
 class ReportedError(ToolError):

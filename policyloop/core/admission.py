@@ -1,7 +1,10 @@
 """Decides whether a call may run: the budget, the rules, earlier writes, a person's word."""
 
+import math
 from copy import copy
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from policyloop.checks.content import capped, of_type, text_of
 from policyloop.checks.fingerprint import digest
@@ -19,6 +22,7 @@ from policyloop.policy.variables import ErrorFacts
 
 _MAX_EARLIER_CHARS = 2000
 _TOO_LATE_TO_ASK = "It needs a person's approval. Ask for it in a turn of its own."
+_EDIT_REWRITTEN = "engine.edit_rewritten"
 
 
 class Verdict(NamedTuple):
@@ -85,6 +89,10 @@ def _ask(ev: Evaluation, rewritten: Rewritten, verdict: Verdict) -> None:
     if rewritten.read:
         ev.add(rewritten.read)
     expires_at = people.expiry(ev, rewritten.call, verdict.match.rule if verdict.match else None)
+    known = ev.state.calls.get(rewritten.call.id)
+    asked = known.question if known else None
+    if asked and asked.expires_at and (asked.rule, asked.digest) == (verdict.rule, rewritten.call.digest):
+        expires_at = asked.expires_at  # a host that brings the call again does not renew the question
     ev.add(Ask(rewritten.call.id, verdict.rule, verdict.reason, expires_at))
 
 
@@ -106,6 +114,9 @@ def on_call_due(ev: Evaluation, event: CallDue) -> None:
     if ev.run.turn_has_unknown and call.effect != "read":
         skip(ev, call, "engine.unknown_write", "the outcome of an earlier write in this turn is unknown")
         return
+    if call.question and ev.at >= (call.question.expires_at or math.inf):
+        people.expire(ev, call)
+        call = replace(call, answer=people.EXPIRED)
 
     rewritten, verdict = _judged(ev, call)
     call = rewritten.call
@@ -139,7 +150,18 @@ def _judged(ev: Evaluation, call: Call) -> tuple[Rewritten, Verdict | None]:
     rewritten = rewrite(ev, call, policy)
     if rewritten.failure:
         return rewritten, Verdict("feedback", rewritten.failure.rule.id, "", match=rewritten.failure)
-    return rewritten, _verdict(ev, rewritten.call, policy)
+    verdict = _verdict(ev, rewritten.call, policy)
+    if (verdict is None or verdict.action in ("ask", "warn")) and _is_edit_rewritten(ev, rewritten, policy):
+        return rewritten, Verdict("ask", _EDIT_REWRITTEN, "A rule has rewritten the input that a person gave.")
+    return rewritten, verdict
+
+
+def _is_edit_rewritten(ev: Evaluation, rewritten: Rewritten, policy: ToolPolicy) -> bool:
+    """A person edits an input that has been rewritten. A clamp can apply to it again, but a prefix would double."""
+    call = rewritten.call
+    if not (call.is_edited and rewritten.matches) or (call.answer and call.answer.digest == call.digest):
+        return False
+    return bool(rewrite(ev, replace(call, written=call.given), policy).matches)
 
 
 def skip(ev: Evaluation, call: Call, rule: str, why: str) -> None:
@@ -159,11 +181,14 @@ def _when_due(ev: Evaluation, call: Call) -> Call:
 def _is_approved(call: Call, verdict: Verdict) -> bool:
     """An approval holds for the input that the person was shown. An input of their own answers only the same rule."""
     answer = call.answer
-    if answer is None or not answer.approved:
+    if answer is None or not answer.approved or verdict.rule == _EDIT_REWRITTEN:
+        return False
+    # Whoever approved a call has not approved its repeat. A host that keeps the question does not tell us its rule.
+    if verdict.rule.startswith("engine.") and answer.rule and verdict.rule not in (answer.rule, *answer.earlier_rules):
         return False
     if call.may_pass_quotas:  # a quota asks only about a call that has every other approval
         return True
-    return answer.rule == verdict.rule if call.is_edited else answer.digest == call.digest
+    return answer.digest == call.digest or (call.is_edited and answer.rule == verdict.rule)
 
 
 def _verdict(ev: Evaluation, call: Call, policy: ToolPolicy) -> Verdict | None:
@@ -184,8 +209,11 @@ def _verdict(ev: Evaluation, call: Call, policy: ToolPolicy) -> Verdict | None:
 
     objected = _objected(ev, call, policy)
     verdict = objected or ruled
-    if objected and objected.action == "warn" and ruled and ruled.action == "ask":
-        verdict = ruled
+    if objected and ruled and ruled.action == "ask":
+        if objected.action == "warn":
+            verdict = ruled
+        elif objected.action == "ask":  # one question stands for both
+            verdict = objected._replace(message=f"{objected.message} {ruled.message}", match=ruled.match)
     if verdict and verdict.action == "ask" and not ev.run.counts.declined.isdisjoint(call.keys):
         return Verdict("feedback", "engine.denied", "A person has declined it already.", hint="call-declined")
     return verdict
@@ -279,7 +307,7 @@ def on_twin_found(ev: Evaluation, event: TwinFound) -> None:
     if call.claim is None:
         return
     # A framework's claim is by call id, so only the memory can hold the same write under another id.
-    if event.status == "running" and ev.run.scope != "framework":
+    if event.status == "running" and not ev.state.is_kept_by_framework:
         message = "Another run of this chat is making the same call, which may already have taken effect."
         _refuse(ev, call, Verdict("feedback", "engine.twin_write", message, hint="outcome-unknown"))
         return

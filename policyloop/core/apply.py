@@ -15,8 +15,8 @@ from policyloop.core.trace import traced
 
 
 def apply(state: State, event: events.Event, decided: Sequence[Change]) -> None:
-    if state.run.scope == "calls" and not state.calls:  # between calls, the time is the user's
-        state.run.began = event.at - state.run.seconds
+    if state.run.scope != "loop":  # there a pause is an event
+        state.run.began = event.at - state.seconds_at(event.at)
     take_in = _FACTS.get(type(event))
     if take_in:
         take_in(state, event)
@@ -44,10 +44,14 @@ def _configured(state: State, event: events.Configured) -> None:
 
 
 def _run_started(state: State, event: events.RunStarted) -> None:
+    memory = state.memory
     if event.scope == "hooks":
-        state.memory.to_check = []  # the last run's letter has them
+        memory.to_check = []  # the last run's letter has them
     elif event.scope != "calls":  # there a run begins with a call, and others may be under way
-        state.memory.hear_user()
+        unreported = [] if state.target else memory.to_check  # a pause is closed, so this run must report them
+        if not event.is_retry:
+            memory.hear_user()
+        memory.to_check = [past.id for past in memory.unknown_writes if past.id in unreported]
         state.reply = None  # a pause that nobody answered
         state.calls = {}
     if event.key and event.scope != "hooks":
@@ -59,7 +63,8 @@ def _run_started(state: State, event: events.RunStarted) -> None:
         depth=event.depth,
         context=event.context,
         first_message=len(state.messages),
-        first_call=len(state.memory.history),
+        earlier_messages=0 if event.is_whole else len(state.messages),
+        first_call=len(memory.history),
         claims_writes=event.claims_writes,
         letter_id=event.letter_id,
         first_letter_id=event.letter_id,
@@ -113,6 +118,7 @@ def _learnt(state: State, event: events.Learnt) -> None:
     if call:
         labels = [*call.labels, *event.labels, *(label for past in event.calls for label in past.labels)]
         call.labels = list(dict.fromkeys(labels))
+        call.has_inner_calls |= bool(event.calls)
     if event.are_earlier:
         state.memory.hear_user()
 
@@ -199,7 +205,7 @@ def _host_said(state: State, event: events.HostSaid) -> None:
 
 def _ended_from_outside(state: State, event: events.HostEnded | events.Interrupted) -> None:
     state.run.wants_summary = False
-    state.run.interrupted_tool = next((call.tool for call in state.calls.values() if call.status == "running"), "")
+    state.run.interrupted_tool = next((call.tool for call in state.running_calls()), "")
 
 
 def _supposed(state: State, event: events.Supposed) -> None:
@@ -268,6 +274,7 @@ def _govern(state: State, change: changes.Govern) -> None:
     run.policy = {"name": change.name, "revision": change.revision}
     run.limits = change.limits
     run.counts_dollars = change.counts_dollars
+    run.has_finish_rules = change.has_finish_rules
 
 
 def _price(state: State, change: changes.Price) -> None:
@@ -303,7 +310,9 @@ def _fall_back(state: State, change: changes.FallBack) -> None:
 
 
 def _resolve(state: State, change: changes.Resolve) -> None:
-    state.memory.settle(change.run_id, change.write_id, change.happened, change.result)
+    past = state.memory.settle(change.run_id, change.write_id, change.happened, change.result)
+    if past.run_id == state.run.id and not change.happened:  # or a cap would keep it from ever taking effect
+        _count(state.run, past.tool, -1)
     state.run.counts.outages = {}
     state.run.notices.append(change.notice)
 
@@ -447,6 +456,7 @@ def _begin(state: State, change: changes.Begin) -> None:
     call = state.calls[change.call_id]
     call.status = "running"
     call.attempt += 1
+    call.began_at = state.at
     call.error = call.retry_in = None
     call.advice = ""
 

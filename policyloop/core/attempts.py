@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from policyloop.cel import CelError
 from policyloop.checks.content import Content, capped_content, text_of
 from policyloop.checks.credentials import REDACTED
+from policyloop.checks.errors.wording import read_wording
 from policyloop.checks.fault import Fault
 from policyloop.checks.fingerprint import digest, value_at
 from policyloop.checks.violation import as_text
@@ -44,7 +45,7 @@ from policyloop.core.events import (
 from policyloop.core.rules import Evaluation
 from policyloop.core.setup import Bindings, Setup
 from policyloop.policy import ToolPolicy
-from policyloop.policy.variables import ErrorFacts
+from policyloop.policy.variables import ErrorFacts, ErrorKind
 
 
 def cleaned(setup: Setup, text: str, limit: int, kinds: Collection[str] = ()) -> str:
@@ -61,7 +62,7 @@ def error_facts(setup: Setup, fault: Fault, limit: int, kinds: Collection[str] =
         fault.status,
         setup.clean(fault.code, limit),
         cleaned(setup, fault.message.strip(), limit, kinds) or fault.type or "The call failed.",
-        setup.clean(fault.field, limit),
+        cleaned(setup, fault.field, limit, kinds),
         cleaned(setup, fault.value, limit, kinds),
         fault.transient,
         retry_after_seconds=fault.retry_after,
@@ -93,7 +94,7 @@ def on_returned(ev: Evaluation, event: Returned) -> None:
         error = error_facts(ev.setup, Fault(message=text_of(content)), policy.max_result_chars)
         if error.message != content:
             ev.add(Matched({"tools.failed_when": ""}))
-        _fail(ev, call, policy, error, "")
+        _fail(ev, call, policy, _doubted(ev, call, error), "")
         return
 
     kept = capped_content(content, policy.max_result_chars)
@@ -113,6 +114,21 @@ def _is_failure(ev: Evaluation, call: Call, policy: ToolPolicy, bindings: Bindin
     return bool(ev.value("failed_when", policy.failed_when, bindings, call, False))
 
 
+def _doubted(ev: Evaluation, call: Call, error: ErrorFacts) -> ErrorFacts:
+    """A write that returns its failure is judged by its words, like one that raises it."""
+    worded = read_wording(error.message, ev.policy.errors) if call.effect == "write" else None
+    if worded is None or not _is_unknown(ev, call, worded.kind):
+        return error
+    return replace(error, kind=worded.kind, outcome_unknown=True)
+
+
+def _is_unknown(ev: Evaluation, call: Call, kind: ErrorKind) -> bool:
+    """Whether a failure that may have landed leaves the call's outcome unknown."""
+    if ev.run.scope == "hooks" and ev.setup.policy_of(call.tool).on_unknown == "warn":
+        return False  # it may be run again anyway, and each command that timed out would leave a letter
+    return call.effect == "write" and (kind in ("timeout", "unavailable") or not call.is_likely_read)
+
+
 def _novelty(ev: Evaluation, call: Call, policy: ToolPolicy, bindings: Bindings, kept: Content, known: str) -> str:
     """What tells a result from the call's others, or "" if a new one is no progress. A trace may have it `known`."""
     if policy.fingerprint.result and known:
@@ -127,10 +143,7 @@ def _novelty(ev: Evaluation, call: Call, policy: ToolPolicy, bindings: Bindings,
 
 def on_raised(ev: Evaluation, event: Raised) -> None:
     call = ev.state.calls[event.call_id]
-    is_outage = event.error.kind in ("timeout", "unavailable")
-    is_unknown = event.may_have_landed and call.effect == "write" and (is_outage or not call.is_likely_read)
-    if ev.run.scope == "hooks" and ev.setup.policy_of(call.tool).on_unknown == "warn":
-        is_unknown = False  # it may be run again anyway, and each command that timed out would leave a letter
+    is_unknown = event.may_have_landed and _is_unknown(ev, call, event.error.kind)
     error = replace(event.error, outcome_unknown=is_unknown)
     if error.field and not error.value:
         value = value_at(call.input, re.findall(r"[^.\[\]]+", error.field))

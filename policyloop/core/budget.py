@@ -56,7 +56,9 @@ def sees_tokens(scope: Scope) -> bool:
 
 
 def govern(ev: Evaluation, limits: list[Limit], scope: Scope = "loop") -> None:
-    ev.add(Govern(ev.policy.name, ev.policy.revision, limits, ev.policy.uses_cost and sees_tokens(scope)))
+    policy = ev.policy
+    counts_dollars = policy.uses_cost and sees_tokens(scope)
+    ev.add(Govern(policy.name, policy.revision, limits, counts_dollars, bool(policy.finish_rules)))
 
 
 def price_so_far(ev: Evaluation) -> None:

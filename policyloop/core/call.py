@@ -30,6 +30,7 @@ class Answer(Struct, frozen=True, omit_defaults=True):
     by: str = ""
     reason: str = ""
     is_expired: bool = False
+    earlier_rules: list[str] = []  # whose questions about the call were approved before this one
 
 
 class Call(Struct, kw_only=True, omit_defaults=True):
@@ -62,7 +63,9 @@ class Call(Struct, kw_only=True, omit_defaults=True):
     shares: list[Share] = []  # of quotas, to be taken before its first attempt
 
     attempt: int = 0
+    began_at: float = 0.0  # of its latest attempt
     may_have_landed: bool = False  # one of its attempts that failed
+    has_inner_calls: bool = False  # a sub-agent made calls within it
     retry_in: float | None = None  # seconds until the next attempt, if there is to be one
     content: Content = ""
     is_redacted: bool = False
@@ -141,6 +144,7 @@ class Call(Struct, kw_only=True, omit_defaults=True):
             claim=self.claim,
             is_likely_read=self.is_likely_read,
             is_outage=is_outage,
+            has_inner_calls=self.has_inner_calls,
         )
 
     def past_so_far(self, at: float) -> Past:

@@ -47,6 +47,7 @@ class Govern(_Change, frozen=True):
     revision: str
     limits: list[Limit]
     counts_dollars: bool = False
+    has_finish_rules: bool = False
 
 
 class Price(_Change, frozen=True):

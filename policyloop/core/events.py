@@ -45,6 +45,7 @@ class RunStarted(_Event, frozen=True):
     depth: int = 0
     claims_writes: bool = False  # another branch of this chat may exist
     output_schema: Json | None = None
+    is_retry: bool = False  # the user has said nothing new
 
 
 class RunResumed(_Event, frozen=True):
@@ -104,6 +105,7 @@ class Told(Struct, frozen=True, omit_defaults=True):
     gist: str = ""  # tells a new result or error from a repeated one
     others: list[Past] = []  # calls that no message shows: a sub-agent's, or a twin's
     is_server: bool = False
+    offered_as: str = ""  # for a server call: the name of the tool that the request offered
 
     @property
     def has_run(self) -> bool:

@@ -40,6 +40,7 @@ class Past(PastCall, omit_defaults=True):
     is_outage: bool = False  # it ended in a timeout, an outage or an interruption
     is_redacted: bool = False  # something in its result was hidden
     is_server: bool = False  # the API ran it
+    has_inner_calls: bool = False  # a sub-agent made calls within it
     is_twin: bool = False  # another branch of the chat made it
     is_inherited: bool = False  # a sub-agent learnt of it from its parent
     is_in_messages: bool = False  # only while it is serialised: `content` is left out, as a message has it
@@ -55,11 +56,11 @@ class Memory(Struct, omit_defaults=True):
     labels: list[str] = []
     has_redactions: bool = False
     unknown_writes: list[Past] = []
-    to_check: list[str] = []  # the ids of those made since the user's last message, by this run or its sub-agents
-    last_write: Past | None = None  # it succeeded, and no other write or user message has come since
-    held: list[
-        Past
-    ] = []  # successes learnt of since the user's last message: another branch's, or one that was in doubt
+    to_check: list[str] = []  # the ids of those that no earlier run has left a letter for
+    # A success with no other write or user message since. The calls whose sub-agents came after it are listed too.
+    last_writes: list[Past] = []
+    # Successes learnt of since the user's last message: another branch's, or one that was in doubt.
+    held: list[Past] = []
     done: dict[str, int] = {}  # how often a write has succeeded, by each of its keys
     open_keys: list[Past] = []  # calls that were given an idempotency key, and have not succeeded yet
     claims: dict[str, int] = {}  # the number of the next claim, by its key
@@ -88,9 +89,10 @@ class Memory(Struct, omit_defaults=True):
         if past.is_twin:
             self.held += [past] if past.ok else []
         elif not past.is_likely_read:
-            self.last_write = past if past.ok else None
+            inner = self.last_writes if past.has_inner_calls else []
+            self.last_writes = [*inner, past] if past.ok else inner
 
-    def settle(self, run_id: str, write_id: str, happened: bool, result: str) -> None:
+    def settle(self, run_id: str, write_id: str, happened: bool, result: str) -> Past:
         """A write is now done, and held like one that has just succeeded, or else free to run again."""
         doubted = next(past for past in self.unknown_writes if (past.run_id, past.id) == (run_id, write_id))
         known = replace(doubted, ok=happened, outcome_unknown=False, content=result if happened else None)
@@ -101,6 +103,7 @@ class Memory(Struct, omit_defaults=True):
             self.open_keys = [past for past in self.open_keys if (past.run_id, past.id) != (run_id, write_id)]
             self.held.append(known)
             self._count_done(known)
+        return known
 
     def _count_done(self, past: Past) -> None:
         for key in {*past.identity.exact, past.identity.loose} - {""} if past.identity else ():
@@ -108,7 +111,7 @@ class Memory(Struct, omit_defaults=True):
 
     def hear_user(self) -> None:
         """The user has spoken, and may want something done again."""
-        self.last_write = None
+        self.last_writes = []
         self.held = []
         self.to_check = []
         self.unknown_writes = [past for past in self.unknown_writes if not past.is_likely_read]
@@ -130,7 +133,7 @@ class Memory(Struct, omit_defaults=True):
         doubted = {(past.run_id, past.id) for past in self.unknown_writes}
         memory.unknown_writes = [past for past in memory.unknown_writes if (past.run_id, past.id) in doubted]
         memory.to_check = [each for each in memory.to_check if each in self.to_check]
-        memory.last_write = memory.last_write and self.last_write
+        memory.last_writes = memory.last_writes if self.last_writes else []
         memory.held = [past for past in self.held[-count:] if past.at > since]
         memory.has_redactions = self.has_redactions
         memory.claims = dict(list(self.claims.items())[-count:])  # the store keeps a claim for longer

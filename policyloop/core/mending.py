@@ -36,6 +36,7 @@ _PATH = re.compile(r"messages[./\[](\d+)")
 # Each kind that changes messages, with what a decision says of it.
 _EDITS: dict[str, tuple[Callable[[list[Json], Mend], list[Json]], str]] = {
     "results": (shedding.with_results_cut, "long results are cut"),
+    "prompts": (shedding.with_prompts_cut, "an earlier message that was too long to be answered is cut"),
     "attachments": (shedding.without_attachments, "some images or documents are replaced by a note"),
     "turns": (shedding.without_turns, "the oldest turns are replaced by a note"),
     "thinking": (repairs.without_thinking, "earlier thinking is left out"),
@@ -47,8 +48,11 @@ _EDITS: dict[str, tuple[Callable[[list[Json], Mend], list[Json]], str]] = {
 _CACHE_MENDS = {"cache_on_block": "the cache mark is on the last block", "cache_off": "no new cache mark is set"}
 
 
-def next_mend(status: int, text: str, request: Json, mends: Sequence[Mend]) -> Mend | None:
-    """What to try after a refusal, or None if nothing can help. `request` is as it was before any of `mends`."""
+def next_mend(status: int, text: str, request: Json, mends: Sequence[Mend], earlier: int = 0) -> Mend | None:
+    """What to try after a refusal, or None if nothing can help.
+
+    `request` is as it was before any of `mends`. Its first `earlier` messages are from before this run.
+    """
     if status not in _REFUSALS:
         return None
     try:
@@ -56,7 +60,7 @@ def next_mend(status: int, text: str, request: Json, mends: Sequence[Mend]) -> M
             return None
         refused = mended(request, mends)
         edited = {**request, "messages": _edited(request["messages"], mends)}
-        for mend in _candidates(status, text.lower(), edited, mends):
+        for mend in _candidates(status, text.lower(), edited, mends, earlier):
             if mended(request, [*mends, mend]) != refused:
                 return mend
     except (LookupError, TypeError, AttributeError):  # the caller's messages are malformed, as the API has said
@@ -143,7 +147,7 @@ def _is_sent(message: Json) -> bool:
     return bool(message["content"]) or message["role"] == "system"
 
 
-def _candidates(status: int, text: str, request: Json, mends: Sequence[Mend]) -> Iterator[Mend]:
+def _candidates(status: int, text: str, request: Json, mends: Sequence[Mend], earlier: int) -> Iterator[Mend]:
     """`request` holds the messages as they are after `mends`, the emptied ones included."""
     messages = request["messages"]
     count, named = len(messages), _named_message(text, messages)
@@ -152,8 +156,10 @@ def _candidates(status: int, text: str, request: Json, mends: Sequence[Mend]) ->
         return {"kind": kind, "start": start, "end": end}
 
     if status == 413 or _TOO_LARGE.search(text):
+        yield from shedding.for_unanswered(request, earlier)
         yield from shedding.for_bytes(request)
     elif _TOO_LONG.search(text):
+        yield from shedding.for_unanswered(request, earlier)
         yield from shedding.for_tokens(request, text)
     elif _CACHE.search(text):
         if "maximum of" in text:

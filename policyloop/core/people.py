@@ -5,13 +5,15 @@ import math
 from collections.abc import Collection
 
 from policyloop.checks.content import capped, of_type
-from policyloop.core import reading
+from policyloop.core import reading, transcript
 from policyloop.core.call import Answer, Call
 from policyloop.core.changes import Hear, Resolve
 from policyloop.core.events import Answered, Settled
 from policyloop.core.rules import Evaluation
 from policyloop.core.state import State
 from policyloop.policy import Rule
+
+EXPIRED = Answer(approved=False, digest="", is_expired=True)
 
 _MAX_QUOTED_CHARS = 2000
 
@@ -40,7 +42,9 @@ def on_answered(ev: Evaluation, event: Answered) -> None:
         expire(ev, call, by)
         return
     edit = event.input if event.approved else None
-    ev.add(Hear(call.id, Answer(event.approved, event.digest, question.rule if question else "", by, reason), edit))
+    earlier = [*call.answer.earlier_rules, call.answer.rule] if call.answer and call.answer.approved else []
+    answer = Answer(event.approved, event.digest, question.rule if question else "", by, reason, earlier_rules=earlier)
+    ev.add(Hear(call.id, answer, edit))
     if edit is not None:
         reading.read(ev, call.id, call.tool, edit)
     put_on_record(ev, event, call)
@@ -64,7 +68,7 @@ def _is_programs(ev: Evaluation, call: Call) -> bool:
 
 
 def expire(ev: Evaluation, call: Call, by: str = "") -> None:
-    ev.add(Hear(call.id, Answer(approved=False, digest="", is_expired=True)))
+    ev.add(Hear(call.id, EXPIRED))
     if by:
         ev.decide("deny", "engine.expired", f"{by} approved it, but too late.", call, by=by)
 
@@ -97,7 +101,7 @@ def on_settled(ev: Evaluation, event: Settled) -> None:
         then = "Do not make it again." if event.happened else "Make it again if it is still needed."
         if result:
             then += f" {'Its result' if event.happened else 'They said'}: {result}"
-        notice = f"A person has checked the call of {past.tool} with {_quoted(past.input)}, and {found}. {then}"
+        notice = f"{transcript.FINDING} {past.tool} with {_quoted(past.input)}, and {found}. {then}"
         ev.add(Resolve(past.run_id, past.id, event.happened, result, notice))
         reason = f"{event.by or 'A person'} found that {found}."
         ev.decide("settle", "engine.settled", reason, tool=past.tool, call_id=past.id, by=event.by)

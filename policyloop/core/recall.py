@@ -47,7 +47,7 @@ def _status_of(call: Call) -> ToldStatus:
         return "unknown"
     if call.attempt:
         return "failed"
-    if call.answer and not call.answer.approved:
+    if call.answer and not (call.answer.approved or call.answer.is_expired):
         return "declined"
     return "refused" if call.is_failure else "not_run"
 
@@ -78,6 +78,8 @@ def _call(ev: Evaluation, told: Told, *, is_counted: bool) -> Call:
     call.novelty = told.id if told.labels is None else told.gist  # what we did not see happen is taken for new
     if told.is_server:
         call.effect = "read"
+    if told.offered_as:
+        call.labels += ev.setup.policy_of(told.offered_as).labels
     if isinstance(told.input, dict):
         defaults = ev.setup.signature(told.tool).defaults
         call.given = told.input
@@ -103,7 +105,8 @@ def _call(ev: Evaluation, told: Told, *, is_counted: bool) -> Call:
 
 def _labels(ev: Evaluation, call: Call, told: Told) -> list[str]:
     """The labels that rules gave a result. If its host has not kept them, the rules are tried again."""
-    rules = [rule for rule in ev.setup.policy_of(call.tool).result_rules if rule.action == "label"]
+    names = dict.fromkeys([call.tool, told.offered_as or call.tool])
+    rules = [rule for name in names for rule in ev.setup.policy_of(name).result_rules if rule.action == "label"]
     if told.labels is not None or told.status != "ok" or not rules:
         return told.labels or []
     bindings = ev.about_call(call, result=facts_of(told.content))

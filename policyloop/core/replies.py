@@ -126,7 +126,7 @@ def _correct(ev: Evaluation, rule: str, reason: str, template: Template | None, 
     if ev.run.corrections >= ev.policy.model.max_corrections or budget.blocks_turn(ev, 0):
         return False
     hint = ev.render(template, seen or ev.about_run()) if template else ""
-    hint = hint or f"Your answer was not accepted. {reason}"
+    hint = hint or f"{transcript.CORRECTION} {reason}"
     ev.decide("feedback", rule, reason, hint=hint)
     ev.add(Correct(hint))
     ev.add(Instruct(hint))
@@ -175,7 +175,7 @@ def _mend(ev: Evaluation, event: Replied | RequestFailed, status: int, text: str
         request = {**state.request, "system": state.system, "tools": state.tools, "messages": state.messages}
         if ev.policy.model.cache and not state.has_cache_marks:
             request.setdefault("cache_control", {"type": "ephemeral"})
-        mend = mending.next_mend(status, text, request, state.mends)
+        mend = mending.next_mend(status, text, request, state.mends, ev.run.earlier_messages)
     if mend is None:
         return False
     ev.add(Mend(mend))

@@ -54,7 +54,7 @@ class Evaluation:
         self.state = state
         self.run = state.run
         self.at = at
-        self.seconds = round(at - state.run.began, 6)
+        self.seconds = state.seconds_at(at)
         self.turn = state.run.turn
         self.ending = state.run.ending  # as it will be once the changes so far are applied
         self.changes: list[Change] = []

@@ -22,8 +22,16 @@ class Page(msgspec.Struct, omit_defaults=True):
     entries: list[Entry] = []
 
 
-_encode = msgspec.json.Encoder().encode
-_decode = msgspec.json.Decoder(Page).decode
+def _plain_text(value: object) -> str:
+    """Users' text may be of a subclass of str, such as a template library's."""
+    if isinstance(value, str):
+        return str.__str__(value)
+    raise TypeError(f"{type(value).__name__} is not JSON")
+
+
+# Nothing checks a field's type when it is written, so a 1 for a True must not make a chat unreadable.
+_encode = msgspec.json.Encoder(enc_hook=_plain_text).encode
+_decode = msgspec.json.Decoder(Page, strict=False).decode
 
 
 def encode_state(state: State) -> bytes:
@@ -54,12 +62,12 @@ def fold(state: State | None, data: bytes) -> State:
 
 
 def to_json(value: object) -> Any:
-    return msgspec.to_builtins(value)
+    return msgspec.to_builtins(value, enc_hook=_plain_text)
 
 
 def state_from_json(value: Json) -> State:
     """Raises ValueError. The caller puts the messages in, and then calls `restore_copies`."""
-    return msgspec.convert(value, State)
+    return msgspec.convert(value, State, strict=False)
 
 
 def without_copies(state: State) -> State:

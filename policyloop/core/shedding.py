@@ -54,6 +54,20 @@ def for_tokens(request: Json, error: str) -> Iterator[Json]:
     return _to_fit(request, _cost, fits)
 
 
+def for_unanswered(request: Json, earlier: int) -> Iterator[Json]:
+    """A message that was too long for an earlier run would be too long for every later one."""
+    mend = {"kind": "prompts", "start": _seen(request["messages"]), "end": earlier, "chars": _QUOTED_CHARS}
+    unanswered = request["messages"][mend["start"] : earlier]
+    saving = sum(map(_bytes, unanswered)) - sum(map(_bytes, with_prompts_cut(unanswered, mend)))
+    if saving >= _total(request, _bytes) * _BLIND_SHARE:
+        yield mend
+
+
+def _seen(messages: list[Json]) -> int:
+    """How many messages the model has replied to."""
+    return max((index + 1 for index, message in enumerate(messages) if message["role"] == "assistant"), default=0)
+
+
 def for_attachments(messages: list[Json], error: str, named: int | None, tries: int) -> Iterator[Json]:
     """After an error about an image or a document. `tries` mends of this kind have not been enough."""
     held = [
@@ -101,7 +115,7 @@ def _is_unsound(block: Json) -> bool:
 def _to_fit(request: Json, measure: Measure, fits: float | None) -> Iterator[Json]:
     """`fits` is the share of the request that the API would take, if it has said."""
     messages, total = request["messages"], _total(request, measure)
-    seen = max((index + 1 for index, message in enumerate(messages) if message["role"] == "assistant"), default=0)
+    seen = _seen(messages)
     if fits is None:
         wanted = total * _BLIND_SHARE
         worthwhile = wanted / 4
@@ -199,6 +213,13 @@ def _enough(savings: list[int], wanted: float) -> int:
 
 def with_results_cut(messages: list[Json], mend: Json) -> list[Json]:
     return [_cut(message, mend["chars"]) for message in messages]
+
+
+def with_prompts_cut(messages: list[Json], mend: Json) -> list[Json]:
+    def cut(block: Json) -> Json:
+        return {**block, "text": capped(block["text"], mend["chars"])} if block["type"] == "text" else block
+
+    return [with_blocks(message, list(map(cut, blocks_of(message["content"])))) for message in messages]
 
 
 def _cut(message: Json, chars: int) -> Json:

@@ -36,6 +36,7 @@ class Run(Struct, kw_only=True, omit_defaults=True):
     context: Json = {}
     policy: dict[str, str] = {}  # its name and revision
     first_message: int = 0  # the index of its first reply among the messages
+    earlier_messages: int = 0  # how many the chat had before this run's own
     first_call: int = 0  # the index of its first call in the history
     claims_writes: bool = False
     reply_key: str = ""  # a framework's name for the latest reply
@@ -56,6 +57,7 @@ class Run(Struct, kw_only=True, omit_defaults=True):
     dollars: float = 0.0  # for the first `priced` charges of the ledger
     priced: int = 0
     counts_dollars: bool = False
+    has_finish_rules: bool = False
 
     # What it may spend, and what the next request is likely to cost.
     limits: list[Limit] = []
@@ -129,6 +131,29 @@ class State(Struct, kw_only=True, omit_defaults=True):
         if self.run.spending and self.run.spending.question:
             return [self.run.spending.question]
         return [call.question for call in self.calls.values() if call.question]
+
+    @property
+    def is_kept_by_framework(self) -> bool:
+        """Whether the state is rebuilt from a framework's history. A stepwise session's is in the store."""
+        return self.run.scope == "framework" and not self.name
+
+    def seconds_at(self, at: float) -> float:
+        """How long the run has taken by then. Time that is the user's does not count."""
+        run = self.run
+        if run.scope == "calls" and not self.calls:
+            return run.seconds
+        if run.scope == "framework" and self.questions and not self.running_calls():
+            return run.seconds
+        return round(at - run.began, 6)
+
+    def running_calls(self) -> list[Call]:
+        return [call for call in self.calls.values() if call.status == "running"]
+
+    def write_in_the_way(self, call: Call) -> Call | None:
+        """The write that must end before this one is judged, where a host may bring calls side by side."""
+        if call.is_read or call.status != "new":
+            return None
+        return next((other for other in self.running_calls() if not other.is_read), None)
 
     @property
     def prompt(self) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from policyloop.core.changes import Change, Fail, Matched, Mend, Read, Remember, Succeed, Take
+from policyloop.core.changes import Change, Fail, Matched, Mend, Read, Remember, Resolve, Succeed, Take
 from policyloop.core.events import (
     CallAdded,
     CallEnded,
@@ -14,6 +14,7 @@ from policyloop.core.events import (
     RequestFailed,
     Returned,
     RunStarted,
+    Settled,
     TurnOpened,
 )
 from policyloop.core.state import State
@@ -27,6 +28,8 @@ def journalled(event: Event, decided: Sequence[Change]) -> Event:
         return replace(event, messages=[])
     if isinstance(event, Recalled):
         return replace(event, calls=[replace(call, content="") for call in event.calls])
+    if isinstance(event, Settled):
+        return replace(event, result=next((each.result for each in decided if isinstance(each, Resolve)), ""))
     return event
 
 
@@ -49,7 +52,7 @@ def traced(state: State, event: Event, decided: Sequence[Change]) -> Event:
     return journalled(event, decided)
 
 
-_REWRITTEN = {Returned, CallEnded, TurnOpened, CallAdded, Replied, RequestFailed, Recalled, RunStarted}
+_REWRITTEN = {Returned, CallEnded, TurnOpened, CallAdded, Replied, RequestFailed, Recalled, RunStarted, Settled}
 
 
 def _result(event: Returned, decided: Sequence[Change]) -> Returned:

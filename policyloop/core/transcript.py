@@ -23,9 +23,14 @@ from policyloop.checks.content import (
     unmixed,
     with_note,
 )
+from policyloop.checks.tool_types import offered_name
 from policyloop.core.call import MAY_HAVE_LANDED, interrupted
 from policyloop.core.events import Told
 from policyloop.policy.variables import Effect
+
+# How our own messages begin that can quote what the model wrote.
+CORRECTION = "Your answer was not accepted."
+FINDING = "A person has checked the call of"
 
 _NOT_RUN = re.compile(r"(?:Error \(\w+\): )?The call was not run")
 _MAX_SERVER_RESULT_CHARS = 100_000
@@ -57,7 +62,7 @@ def _told(use: Json, result: Json) -> Told:
     call = (use["id"], use["name"], use.get("input"))
     content = result.get("content") or ""
     if use["type"] != "tool_use":
-        return Told(*call, "ok", server_result_text(content), is_server=True)
+        return Told(*call, "ok", server_result_text(content), is_server=True, offered_as=offered_name(use))
     if not result.get("is_error"):
         return Told(*call, "ok", content)
     text = text_of(content)
@@ -202,7 +207,12 @@ def awaits_server(messages: list[Json]) -> bool:
 
 def is_users_own(message: Json) -> bool:
     """Whether its text is the user's. Text beside a tool's result may be ours, or the tool's."""
-    return _is_prompt(message) and all(result.get("is_error") for result in of_type("tool_result", message["content"]))
+    if not _is_prompt(message):
+        return False
+    blocks = blocks_of(message["content"])
+    if any(block["text"].startswith((CORRECTION, FINDING)) for block in of_type("text", blocks)):
+        return False
+    return all(result.get("is_error") for result in of_type("tool_result", blocks))
 
 
 def _is_prompt(message: Json) -> bool:

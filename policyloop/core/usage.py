@@ -73,12 +73,12 @@ def _charge(model: str, counts: dict[str, Any], usage: dict[str, Any]) -> Charge
     """`counts` are those of one pass, and `usage` says how the whole request was served."""
     return Charge(
         model,
-        counts.get("input_tokens") or 0,
-        counts.get("output_tokens") or 0,
-        counts.get("cache_read_input_tokens") or 0,
-        counts.get("cache_creation_input_tokens") or 0,
-        (counts.get("cache_creation") or {}).get("ephemeral_1h_input_tokens") or 0,
-        (counts.get("server_tool_use") or {}).get("web_search_requests") or 0,
+        int(counts.get("input_tokens") or 0),  # a gateway may estimate in fractions
+        int(counts.get("output_tokens") or 0),
+        int(counts.get("cache_read_input_tokens") or 0),
+        int(counts.get("cache_creation_input_tokens") or 0),
+        int((counts.get("cache_creation") or {}).get("ephemeral_1h_input_tokens") or 0),
+        int((counts.get("server_tool_use") or {}).get("web_search_requests") or 0),
         str(usage.get("speed") or ""),
         str(usage.get("inference_geo") or ""),
         str(usage.get("service_tier") or ""),

@@ -149,7 +149,7 @@ def _unknown(ev: Evaluation, call: Call, policy: ToolPolicy) -> Objection | None
             continue
         if is_same(ev, call, past, policy):
             return Objection(policy.on_unknown, "engine.unknown_write", _DOUBTED, remedy, "outcome-unknown")
-        if past.is_outage and is_same(ev, call, past, policy, reworded=True):
+        if is_same(ev, call, past, policy, reworded=True):
             return Objection(policy.on_unknown, "engine.unknown_write", _REWORDED, remedy, "outcome-unknown")
 
     outages = ev.run.counts.outages.get(call.tool, [])
@@ -184,12 +184,12 @@ def _repeated(ev: Evaluation, call: Call, policy: ToolPolicy) -> Objection | Non
         return None
 
     remedy = _line(call.tool, 'on_repeat = "allow"')
-    last = memory.last_write if holds_repeats(ev, policy) else None
-    if last and ev.run.scope == "calls" and ev.at >= last.at + ev.policy.mcp.idle_reset:
-        last = None  # time takes the place of the user's next message
-    if last and last.tool == call.tool and is_same(ev, call, last, policy):
-        message = "The same call has already succeeded."
-        return Objection(policy.on_repeat, "engine.repeated_write", message, remedy, "write-repeated", last)
+    for last in memory.last_writes if holds_repeats(ev, policy) else ():
+        if ev.run.scope == "calls" and ev.at >= last.at + ev.policy.mcp.idle_reset:
+            continue  # time takes the place of the user's next message
+        if last.tool == call.tool and is_same(ev, call, last, policy):
+            message = "The same call has already succeeded."
+            return Objection(policy.on_repeat, "engine.repeated_write", message, remedy, "write-repeated", last)
     for twin in memory.held:
         if twin.tool == call.tool and is_same(ev, call, twin, policy, reworded=True):
             where = "in another run of this chat" if twin.is_twin else "as a person has found"
@@ -229,7 +229,9 @@ def fingerprint_of(ev: Evaluation, call: Call, policy: ToolPolicy) -> str:
 
 def claim_for(ev: Evaluation, call: Call, policy: ToolPolicy) -> Claim | None:
     """What to claim in the store before the write runs, if another branch of the chat could make it too."""
-    if not ev.run.claims_writes or call.effect != "write" or call.is_likely_read or call.identity is None:
+    if not ev.run.claims_writes or call.identity is None:
+        return None
+    if (call.effect != "write" or call.is_likely_read) and not policy.once:
         return None
     if policy.on_repeat == "allow" and policy.on_unknown == "warn" and not policy.once:
         return None
@@ -239,7 +241,7 @@ def claim_for(ev: Evaluation, call: Call, policy: ToolPolicy) -> Claim | None:
         return None
     # Two branches hear the model word a call in two ways, so the loose key is the one that they share.
     parts = [ev.state.chat_id, call.identity.loose or _narrowest(call.identity, policy)]
-    if ev.run.scope == "framework":
+    if ev.state.is_kept_by_framework:
         # A framework may trim the history by which writes are counted. What it reruns has the same ids.
         parts += [ev.run.reply_key, call.id]
     key = digest(*parts)[:_KEY_CHARS]
@@ -257,10 +259,14 @@ def _narrowest(identity: Identity, policy: ToolPolicy) -> str:
 def idempotency_key_for(ev: Evaluation, call: Call, policy: ToolPolicy) -> str:
     """The same until the call succeeds, even if it is asked for again under a new id or in other words."""
     memory = ev.state.memory
-    if call.identity:
-        for past in memory.open_keys:
-            if past.tool == call.tool and is_same(ev, call, past, policy, reworded=past.is_outage):
-                return past.idempotency_key
+    for past in memory.open_keys if call.identity else ():
+        is_in_doubt = past.is_outage or past.outcome_unknown
+        if past.tool == call.tool and is_same(ev, call, past, policy, reworded=is_in_doubt):
+            return past.idempotency_key
+    # Nothing refuses the repeat of an idempotent call. Only its key keeps it from taking effect again.
+    for past in memory.last_writes if call.effect == "idempotent" and policy.on_repeat != "allow" else ():
+        if past.idempotency_key and past.tool == call.tool and is_same(ev, call, past, policy):
+            return past.idempotency_key
     return digest(ev.state.chat_id, call.fingerprint, memory.done.get(call.fingerprint[:_KEY_CHARS], 0))[:32]
 
 

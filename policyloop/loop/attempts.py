@@ -27,6 +27,7 @@ from policyloop.policy import ToolPolicy
 
 # How frameworks steer their own loops from inside a tool. By name, since none of them may be imported.
 _CONTROL_FLOW = {"GraphBubbleUp", "ApprovalRequired", "CallDeferred", "SkipToolExecution", "InterruptException"}
+_USAGE_ERROR = 2  # with which argparse and click exit before the work begins
 
 
 def is_control_flow(error: BaseException) -> bool:
@@ -148,7 +149,7 @@ class Executor:
         if error is None:
             return result_content(value)
         if isinstance(error, SystemExit) and not here:  # such as argparse's. On a worker, no signal handler raised it
-            error = ToolError(f"The tool exited: {error}")
+            error = ToolError(f"The tool exited: {error}", outcome_unknown=error.code != _USAGE_ERROR)
         if is_control_flow(error):
             raise error
         return classify(

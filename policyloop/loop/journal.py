@@ -91,9 +91,27 @@ class Journal:
         self._session.unsaved = []
         if loaded.died_at is not None:
             self._session.unsaved.append(end_as_dead(state))
-            letter = letter_of(state, loaded.died_at)
-            letter["store"] = lease.database.identity()
-            self._once += Prepared(letter).detach()
+            self._once += Prepared(self._letter(loaded.died_at)).detach()
+        # A stepwise session may have taken these in another process.
+        begun = [call for call in state.calls.values() if call.attempt and not call.is_settled]
+        self._claims = [(call, call.claim) for call in begun if call.claim]
+
+    def keep_unknown_writes(self) -> None:
+        """For a stored chat's run that the next message has ended: store its letter with the next save, if needed."""
+        state = self._session.state
+        if state.memory.to_check:
+            self._once += Prepared(self._letter(time.time()), self._session.policy.targets.get(state.target)).insert()
+
+    def will_supersede(self) -> None:
+        """A stored chat is about to get its next message."""
+        state = self._session.state
+        if state.questions or state.target:
+            self.superseded = state.letter_id, state.run.first_letter_id
+
+    def _letter(self, created_at: float) -> Letter:
+        letter = letter_of(self._session.state, created_at)
+        letter["store"] = self._leased().database.identity()
+        return letter
 
     def claim(self, letter: Letter, *, adopt: bool) -> None:
         """Take the letter that this run resumes. Had the run died unsaved, it could be resumed again."""
@@ -341,7 +359,7 @@ class Journal:
             id=run.letter_id,
             first_id=run.first_letter_id,
             created_at=time.time(),
-            tool=next((call.tool for call in state.calls.values() if call.status == "running"), ""),
+            tool=next((call.tool for call in state.running_calls()), ""),
             policy=policy.name,
             context=run.context,
             unknown_write=has_unknown_write(state),

@@ -165,7 +165,8 @@ def _summary(state: State, ending: Decision) -> str:
     doubted = dict.fromkeys(past.tool for past in state.memory.unknown_writes)
     if doubted:
         lines.append(f"Calls that may or may not have taken effect: {', '.join(doubted)}.")
-    said = "" if state.run.corrections else last_words(state)  # a rule may have refused those words
+    may_be_refused = state.run.corrections or state.run.has_finish_rules
+    said = "" if may_be_refused else last_words(state)
     if said:
         lines.append(f"The model last said: {capped(said, 2000)}")
     return "\n".join(lines)

@@ -18,7 +18,7 @@ from policyloop.loop.values import value_text
 NO_OUTPUT = "(no output)"
 
 _NOT_JSON = ("timeout", "extra_headers", "extra_query", "extra_body")
-_REQUIRED = {"text": ("text",), "tool_use": ("id", "name")}
+_REQUIRED = {"text": ("text",), "tool_use": ("id", "name"), "tool_result": ("tool_use_id",)}
 _MAX_REPLY_DEPTH = 200  # well short of what would stop a history from being encoded
 _TEXT_KEYS = {"type", "text", "cache_control", "citations"}
 
@@ -40,7 +40,23 @@ def plain_messages(messages: Iterable[Any]) -> list[Json]:
         raise TypeError('messages must be a list such as [{"role": "user", "content": "..."}]')
     for message in result:
         message.setdefault("content", [])  # which the API takes as it takes none
+        if not isinstance(message["content"], str):
+            _check_blocks(message["content"])
     return result
+
+
+def _check_blocks(content: Any) -> None:
+    """Only what the engine itself reads is checked. The rest is for the API to judge."""
+    if not isinstance(content, list):
+        raise TypeError(f"a message's content must be text or a list of blocks, not {content!r:.80}")
+    for block in content:
+        if not isinstance(block, dict) or not isinstance(block.get("type"), str):
+            raise TypeError(f"a content block must be a dict with a type, not {block!r:.80}")
+        for key in _REQUIRED.get(block["type"], ()):
+            if not isinstance(block.get(key), str):
+                raise TypeError(f"a {block['type']} block needs {key} as text: {block!r:.80}")
+        if block["type"] == "tool_result" and not isinstance(block.get("content") or "", str):
+            _check_blocks(block["content"])
 
 
 def _is_message(value: Any) -> bool:
@@ -58,7 +74,7 @@ def user_messages(message: Any) -> list[Json]:
     if isinstance(given, str) and given.strip():
         return [{"role": "user", "content": given}]
     if items and all(isinstance(item, dict) and "type" in item for item in items):
-        return [{"role": "user", "content": items}]
+        return plain_messages([{"role": "user", "content": items}])
     raise ValueError(f"a message is text that is not blank, or content blocks, not {message!r:.80}")
 
 
@@ -110,7 +126,7 @@ def result_content(value: Any) -> Content:
         with suppress(Exception):  # then they are no blocks, and are shown as data
             return [block for block in plain(value) if block["type"] != "text" or block["text"].strip()] or NO_OUTPUT
     text = value if value is None or isinstance(value, str) else value_text(value)
-    return text if text and not text.isspace() else NO_OUTPUT
+    return str.__str__(text) if text and not text.isspace() else NO_OUTPUT  # a subclass of str becomes plain
 
 
 def _is_block(item: Any) -> bool:

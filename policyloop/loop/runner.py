@@ -232,7 +232,7 @@ class Runner:
         """Store the run if it is to be stored, and announce its outcome. A second call does nothing more."""
         try:
             if self.outcome is None:
-                letter = self._letter()
+                letter = self.letter()
                 if self.journal.is_due_at_end(letter) or self.limiter.is_owed:
                     await self.runtime.blocking(lambda: self._store(letter))
                 else:
@@ -255,6 +255,9 @@ class Runner:
         session = self.session
         self.outcome = outcome_of(session.state, letter, self._prices, problem, session.output, self.spent_before)
         self._shared.running.discard(self)
+        if letter["target"] or letter["pending"]:  # a sub-agent that can be resumed needs its chat's claims
+            for journal in self.executor.above:
+                journal.keeps_claims = True
 
     async def abandon(self, error: BaseException) -> None:
         """Store a run that an exception is about to leave. The exception then carries its outcome."""
@@ -294,7 +297,7 @@ class Runner:
         self.reporter.listener = None  # it belongs to the loop's thread
         self._interrupt(asyncio.CancelledError())
         if not self.session.state.run.is_aborted:
-            self._store(self._letter())
+            self._store(self.letter())
 
     def _interrupt(self, error: BaseException) -> None:
         with self.session.lock:
@@ -303,7 +306,7 @@ class Runner:
                 self.session.abandon(error)
             self.session.is_abandoned = True
 
-    def _letter(self) -> Letter:
+    def letter(self) -> Letter:
         with self.session.lock:
             return letter_of(self.session.state, time.time())
 

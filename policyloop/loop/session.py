@@ -106,8 +106,7 @@ class Session:
         return max(self._epoch + self._clock.now(), self._earliest)
 
     def time_left(self) -> float:
-        run = self.state.run
-        return budget.seconds_allowed(run) - round(self.now() - run.began, 6)
+        return budget.seconds_allowed(self.state.run) - self.state.seconds_at(self.now())
 
     def time_is_up(self) -> None:
         """A wait for all the time that was left has ended, perhaps a moment early by the clock."""
@@ -160,6 +159,7 @@ class Session:
         key: str = "",
         claims_writes: bool = False,
         depth: int = 0,
+        is_retry: bool = False,
     ) -> None:
         """Begin a run. Tell it what it must `recall`, and then call `ready`."""
         run_id, depth = f"run_{secrets.token_hex(10)}", self.link.depth if self.link else depth
@@ -178,6 +178,7 @@ class Session:
                 depth,
                 claims_writes,
                 schema,
+                is_retry,
             )
         )
         if self.link:
@@ -310,6 +311,10 @@ class Session:
         else:
             self.record(events.Returned(self.now(), call.id, outcome))
 
+    def cut_off(self, call: Call) -> None:
+        """An attempt has begun, and its host will never say what came of it."""
+        self.after_attempt(call, Fault("unavailable", message=INTERRUPTED, may_have_landed=True))
+
     def end_call(self, call: Call) -> Json:
         """The call's `tool_result`. The end of its turn may still add a hint to it."""
         if call.attempt and call.breaker_key:
@@ -337,7 +342,7 @@ class Session:
         calls = list(self.state.calls.values())
         for call in calls:
             if call.status == "running":
-                self.after_attempt(call, Fault("unavailable", message=INTERRUPTED, may_have_landed=True))
+                self.cut_off(call)
             if call.status not in ("new", "admitted"):
                 self.end_call(call)
         return self.end_turn() if calls else []

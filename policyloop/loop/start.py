@@ -86,8 +86,8 @@ def in_chat(
     runner.journal.continue_chat(loaded)
     if state.run.id and not state.run.is_over:  # a stepwise session has left it in mid-run
         runner.session.interrupt("engine.interrupted", "The chat's next message came first.")
-    if state.questions or state.target:
-        runner.journal.superseded = state.letter_id, state.run.first_letter_id
+        runner.journal.keep_unknown_writes()
+    runner.journal.will_supersede()
     return _next_run(runner, messages, output, key=key)
 
 
@@ -96,7 +96,9 @@ def _next_run(runner: Runner, messages: list[Json], output: Any, *, is_whole: bo
     _expect_output(runner, output)
     known = set(session.state.call_ids) if is_whole else ()
     count = 0 if is_whole else len(session.state.messages)
-    session.start(messages, runner.context, is_whole=is_whole, key=key, claims_writes=runner.journal.keeps_claims)
+    is_retry = not any(map(transcript.is_users_own, messages[-1:] if is_whole else messages))
+    claims_writes = runner.journal.keeps_claims
+    session.start(messages, runner.context, is_whole=is_whole, key=key, claims_writes=claims_writes, is_retry=is_retry)
     runner.configure()
     find = transcript.calls_in if session.policy.looks_back else transcript.calls_in_doubt
     earlier = [call for call in find(session.state.messages[count:]) if call.id not in known]

@@ -38,6 +38,7 @@ class Steps:
                     runner.limiter.commit([], with_journal=True)
             except ChatBusy:
                 continue
+            runner.journal.supersede()
             if runner.session.state.run.scope == "hooks":
                 runner.journal.shorten()
             self._runner = None if runner.outcome else runner

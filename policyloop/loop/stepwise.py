@@ -11,8 +11,7 @@ from typing import Any, Literal
 
 from policyloop.checks.classify import classify
 from policyloop.checks.content import Json, blocks_of
-from policyloop.checks.fault import Fault
-from policyloop.core.call import INTERRUPTED, Call
+from policyloop.core.call import Call
 from policyloop.core.decision import Decision, PendingCall
 from policyloop.loop.outcome import Outcome
 from policyloop.loop.plain import as_sent, checked_reply, copied, plain, result_content, user_messages
@@ -24,6 +23,8 @@ from policyloop.loop.steps import Steps
 from policyloop.policy import Policy
 from policyloop.store import chats
 from policyloop.store.answers import Approval, given
+
+_POLL_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,8 @@ class StoredSession:
 
         def begin(runner: Runner) -> Next:
             drive(runner.require_price())
-            runner.session.start(messages, runner.context, scope="framework")
+            runner.journal.will_supersede()
+            runner.session.start(messages, runner.context, scope="framework", claims_writes=True)
             runner.configure()
             for finding in drive(runner.findings()):
                 runner.session.record(finding)
@@ -109,12 +111,17 @@ class StoredSession:
             if known is None and use["id"] in session.state.call_ids:
                 raise ValueError(f"the call {use['id']} has ended already, and must not run twice")
             if known and known.status == "running":  # the process that was to run it has gone, or is slow
-                session.after_attempt(known, Fault("unavailable", message=INTERRUPTED, may_have_landed=True))
+                session.cut_off(known)
             this = known if known and known.attempt else session.add_call(use["id"], use["name"], use.get("input", {}))
+            if _is_held_up(session, this):
+                return Verdict("wait", seconds=_POLL_SECONDS)
             if not this.attempt and not this.is_settled:
                 session.admit(this)
-            if session.begin_attempt(this) and this.attempt == 1 and runner.limiter.is_due_before(this):
-                drive(runner.limiter.reserve(runner.runtime, this.shares, this, with_journal=True))
+            while session.begin_attempt(this):
+                if this.attempt == 1 and (this.claim or runner.limiter.is_due_before(this)):
+                    drive(runner.limiter.reserve(runner.runtime, this.shares, this, with_journal=True))
+                if this.retry_in is not None:
+                    break
             if this.status == "running":
                 return Verdict("run", copied(this.given), this.idempotency_key)
             return _verdict(session, this)
@@ -182,6 +189,16 @@ def _running(runner: Runner) -> Session:
     return runner.session
 
 
+def _is_held_up(session: Session, call: Call) -> bool:
+    """Whether a write must wait for another. One that has outlasted its timeout counts as interrupted."""
+    other = session.state.write_in_the_way(call)
+    if other and session.now() >= other.began_at + session.setup.policy_of(other.tool).timeout:
+        session.cut_off(other)
+        session.end_call(other)
+        return False
+    return other is not None
+
+
 def _verdict(session: Session, call: Call) -> Verdict:
     if call.question:
         return Verdict("ask", question=call.question)
@@ -194,5 +211,7 @@ def _next(runner: Runner, notes: list[str] | None = None) -> Next:
     if runner.limiter.counts_requests:
         drive(runner.reserve_request())
     if runner.session.is_over:
+        if runner.spent_before is None:  # it had ended before this step, and its letter may have been dealt with
+            runner.conclude(runner.letter())
         return Next("stop", notes=notes or [], outcome=drive(runner.finish()))
     return Next("summarize" if runner.session.state.run.wants_summary else "continue", notes=notes or [])

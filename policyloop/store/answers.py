@@ -148,11 +148,15 @@ def record_finding(
 def findings_for(read: Read, state: State, at: float) -> list[Settled]:
     """They are kept by chat, so that a resume, a redrive and the chat's next message all hear of them."""
     found = _recorded(read, state.chat_id)
-    return [
-        Settled(at, past.run_id, past.id, **found[key])
-        for past in state.memory.unknown_writes
-        if (key := f"{past.run_id} {past.id}") in found
-    ]
+    findings = []
+    for past in state.memory.unknown_writes:
+        finding = found.get(f"{past.run_id} {past.id}")
+        if finding:
+            findings.append(Settled(at, past.run_id, past.id, **finding))
+        elif past.is_twin and past.claim:  # all that this branch knows of it is its claim
+            happened = claims.has_happened(read, state.chat_id, past.claim)
+            findings += [] if happened is None else [Settled(at, past.run_id, past.id, happened)]
+    return findings
 
 
 def _chosen(letter_id: str, tools: dict[str, str], call_ids: Collection[str]) -> list[str]:

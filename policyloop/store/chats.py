@@ -29,7 +29,7 @@ def check_name(name: object) -> str:
         raise ValueError(f"a chat's id must be text of 1 to {MAX_NAME_CHARS} characters, not {name!r:.80}")
     if sendable(name) != name:
         raise ValueError(f"a chat's id must be valid Unicode, not {name!r}")
-    return name
+    return str.__str__(name)  # which makes a subclass plain
 
 
 def busy(name: str) -> ChatBusy:

@@ -4,6 +4,7 @@ from typing import Final, Literal, NamedTuple
 
 from policyloop.core.memory import Claim
 from policyloop.store.database import Database, Statement
+from policyloop.store.pages import Read
 
 _ONE = "chat = ? AND digest = ? AND number = ?"
 _GRAVEST_FIRST: Final = ("running", "unknown", "done", "void")
@@ -49,6 +50,15 @@ def twin_of(database: Database, chat_id: str, claim: Claim) -> Twin | None:
     statuses = {status for _, _, status in rows}
     number, made_at, _ = rows[-1]
     return Twin(next(status for status in _GRAVEST_FIRST if status in statuses), number + 1, made_at)
+
+
+def has_happened(read: Read, chat_id: str, claim: Claim) -> bool | None:
+    """What has become of a twin whose outcome was unknown. None while any write with its key is still in doubt."""
+    select = "SELECT number, status FROM policyloop_writes WHERE chat = ? AND digest = ?"
+    statuses: dict[int, str] = dict(read(select, chat_id, claim.key))
+    if claim.number not in statuses or not {"running", "unknown"}.isdisjoint(statuses.values()):
+        return None
+    return statuses[claim.number] == "done"
 
 
 def purge(database: Database, before: float) -> None:

@@ -10,6 +10,7 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from policyloop.store import pages, rows
@@ -64,7 +65,7 @@ class Lease:
         self._chat = ""
         self._first_page = 0
         self._unsent: list[bytes] = []
-        self._is_finished = False
+        self._finish_again: Callable[[], None] | None = None  # if the store failed at the end of the run
 
     def continue_chat(self, chat: str, next_page: int, first_page: bytes | None) -> None:
         """Add to a stored chat's journal, and not to one of the run's own. A new chat needs its `first_page`."""
@@ -143,7 +144,10 @@ class Lease:
         durable: bool = True,
     ) -> None:
         """Drop the run's row, mark the claimed letter as resumed and store the final letter, all or nothing."""
-        prepared = Prepared(letter, target_url, self._name) if letter else None
+        self._finish(Prepared(letter, target_url, self._name) if letter else None, page, more, durable)
+
+    def _finish(self, prepared: Prepared | None, page: bytes | None, more: Sequence[Statement], durable: bool) -> None:
+        self._finish_again = None
         statements = self._retire_claim()
         if self._row:
             statements += [self._fence(self._row), *rows.erase_live(self._row)]
@@ -152,10 +156,11 @@ class Lease:
         try:
             saving = prepared.replace() if prepared else []
             self._commit(statements, page, [*saving, *more], durable, touches=True)
-        except StoreError as error:
+        except (StoreError, ChatBusy) as error:
             # A row that stays would turn up as a letter that knows less than this run did.
-            self._is_finished = not (letter or self._chat or isinstance(error, LeaseLost))
-            if self._is_finished:
+            is_left_open = self._row or self._claimed or not (prepared or self._chat)
+            if is_left_open and not isinstance(error, LeaseLost | ChatBusy):
+                self._finish_again = partial(self._finish, prepared, None, more, durable)
                 self._renewer.keep(self)
             else:
                 self._renewer.remove(self)
@@ -184,8 +189,8 @@ class Lease:
             self.database.batch(statements)
 
     def renew(self) -> None:
-        if self._is_finished:
-            self.finish(None)
+        if self._finish_again:
+            self._finish_again()
             return
         held = filter(None, (self._claimed, self._row))
         self.database.batch([(f"{_RENEW} AND lease_until > 0", (self.seconds, each, self._name)) for each in held])
@@ -214,7 +219,11 @@ class Lease:
         if page is not None:
             self._unsent.append(page)  # it stays there until it is saved, since a journal can have no gap
         journal = pages.journal_of(self._chat) if self._chat else self._row or ""
-        touch = [(_TOUCH_CHAT, (escape(self._chat),))] if self._chat and self._unsent and touches else []
+        touch: list[Statement] = []
+        if self._chat and self._unsent and touches:
+            touch.append((_TOUCH_CHAT, (escape(self._chat),)))
+        if touch and self.next_page:  # the chat may have been deleted since it was read
+            touch.append(pages.requires(journal, self.next_page - 1))
         while True:
             adding = [pages.add(journal, self.next_page + n, self._name, body) for n, body in enumerate(self._unsent)]
             try:
@@ -241,6 +250,8 @@ class Lease:
             raise LeaseLost(f"the lease on the chat {self._chat!r} lapsed, and it was taken over")
         if is_page_taken:
             raise ChatBusy(f"another message of the chat {self._chat!r} is under way: try again when it has ended")
+        if self._chat and pages.next_number(self.database.read, self._chat) < self.next_page:
+            raise ChatBusy(f"the chat {self._chat!r} was deleted meanwhile: try again, to begin it anew")
 
 
 class Renewer:
@@ -292,5 +303,5 @@ class Renewer:
             leases = [lease for lease, due in self._due.items() if due <= now]
             self._due.update({lease: now + lease.seconds / 4 for lease in leases})
         for lease in leases:
-            with suppress(StoreError):  # the next round tries again, and the fence keeps a lapse safe
+            with suppress(StoreError, ChatBusy):  # the next round tries again, and the fence keeps a lapse safe
                 lease.renew()

@@ -25,6 +25,12 @@ def add(journal: str, number: int, holder: str, body: bytes) -> Statement:
     return "INSERT INTO policyloop_pages VALUES (?, ?, ?, ?)", (journal, number, holder, body)
 
 
+def requires(journal: str, number: int) -> Statement:
+    """It breaks a constraint if the journal lacks this page, as it does once it has been erased."""
+    is_missing = "NOT EXISTS (SELECT 1 FROM policyloop_pages WHERE journal = ? AND number = ?)"
+    return f"INSERT INTO policyloop_pages (journal) SELECT '' WHERE {is_missing}", (journal, number)
+
+
 def erase(journal: str) -> Statement:
     return "DELETE FROM policyloop_pages WHERE journal = ?", (journal,)
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from policyloop.checks.fingerprint import digest
 from policyloop.store.letter import Letter
 
 _ACTIONS = {"completed": "complete", "summarized": "summarize", "truncated": "truncate", "paused": "ask"}
@@ -46,10 +47,12 @@ def _memory(letter: Letter) -> dict[str, Any]:
         {**write, "id": _call_id(letter, write) or f"unknown_{index}", "outcome_unknown": True, "is_outage": True}
         for index, write in enumerate(old["unknown_writes"])
     ]
+    history = [dict(zip(("tool", "input", "ok", "outcome_unknown"), past, strict=True)) for past in old["history"]]
+    # Its history does not say which calls were writes. Those that succeeded are counted by their fingerprints.
+    writes = [past for past in history if past["ok"] and digest(past["tool"], past["input"]) in old["writes_done"]]
     return {
-        "history": [
-            dict(zip(("tool", "input", "ok", "outcome_unknown"), past, strict=True)) for past in old["history"]
-        ],
+        "history": history,
+        "last_writes": writes[-1:],
         "unknown_writes": unknown,
         "to_check": [write["id"] for write in unknown],
         "open_keys": [

@@ -130,6 +130,7 @@ def before_run(state: State) -> State:
     settled = {(event.run_id, event.write_id) for event in run.trace if isinstance(event, Settled)}
     history = state.memory.history[: run.first_call]
     memory = Memory.of([_in_doubt(past) if (past.run_id, past.id) in settled else past for past in history])
+    memory.to_check = []
     before = State(chat_id=state.chat_id, inherited_words=list(state.inherited_words), memory=memory)
     apply_change(before, Extend(0, state.messages[: run.first_message]))
     before.prompts = [index for index in state.prompts if index < run.first_message]

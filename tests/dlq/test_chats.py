@@ -10,9 +10,9 @@ from contextlib import aclosing, closing
 import anthropic
 import pytest
 
-from policyloop import AlreadyResumed, ChatBusy, Engine, ToolError, events
+from policyloop import AlreadyResumed, ChatBusy, Engine, Tool, ToolError, events
 from policyloop.store import chats, database, triage
-from policyloop.testing import ScriptedModel, api_error, call, thinking
+from policyloop.testing import ScriptedModel, api_error, call, reply, thinking
 from tests.dlq.letters import lapse, make_letter, states
 from tests.support.runs import MODEL, READS, Driver, Shop, engine_for, rule, said
 
@@ -282,53 +282,66 @@ def test_a_mistake_names_its_cause(mistake, error):
         mistake()
 
 
-def step(policy="", **options):
-    """The session as a new process would open it."""
-    return engine_for(policy).session("terminal", **options)
+def test_a_chat_that_is_deleted_while_a_message_is_on_its_way_stays_sound(replica, monkeypatch):
+    chat, load = replica(), chats.load
+    send(chat, ["Hello."])
+
+    def load_and_delete(database, name):
+        loaded = load(database, name)
+        monkeypatch.undo()
+        chats.delete(database, name)
+        return loaded
+
+    monkeypatch.setattr(chats, "load", load_and_delete)
+    with pytest.raises(ChatBusy, match="deleted"):
+        send(chat, ["Too late."])
+    assert len(send(chat, ["Hello again."]).messages) == len(chat.messages) == 2
 
 
-def use(id, name="charge", **input):
-    return {"type": "tool_use", "id": id, "name": name, "input": input}
+def test_a_message_that_was_too_large_does_not_end_the_chat(replica):
+    chat, huge = replica(), "word " * 20_000
+    send(chat, ["Hello."])
+    model = ScriptedModel(["That was too long.", "Fine."], max_request_bytes=50_000)
+    assert chat.send(model.client(), huge).status == "tripped"
+    assert [chat.send(model.client(), "Sorry.").text for _ in range(2)] == ["That was too long.", "Fine."]
+    assert chat.messages[2]["content"] == huge
 
 
-def test_a_process_may_exit_between_any_two_steps_of_a_session(store):
-    policy = "tools.lookup.effect = 'read'\n" + rule("tool_call", "ask", "call.input.amount > 100", tools=["charge"])
-    assert step(policy).start("Pay my bill.").step == "continue"
-    reply = {"content": [use("a", "lookup"), use("b", amount=1200)], "stop_reason": "tool_use"}
-    lookup, charge = step(policy).replied(reply).calls
-    assert step(policy).before_call(lookup).action == "run"
-    assert step(policy).after_attempt("a", ToolError("Down.", status=503)).seconds > 0
-    assert step(policy).before_call(lookup).action == "run"
-    assert step(policy).after_attempt("a", {"due": 1200}).result["content"] == '{"due": 1200}'
-    assert step(policy).before_call(charge).question.rule == "it"
-    step(policy).answered("b", True)
-    assert step(policy).before_call(charge).input == {"amount": 1200}
-    assert step(policy).after_attempt("b", "paid").action == "answer"
-    assert step(policy).end_turn().step == "continue"
-    assert "already succeeded" in step(policy).before_call(use("c", amount=1200)).result["content"]
-    outcome = step(policy).finish("It is paid.").outcome
-    assert (outcome.status, outcome.text, outcome.turns) == ("completed", "It is paid.", 3)
-    assert outcome.messages == engine_for().chat("terminal").messages == step().messages
+class Marked(str):
+    def __str__(self):
+        return self
 
 
-def test_a_write_that_a_session_never_heard_the_end_of_is_not_run_again(store):
-    step().start("Pay.")
-    assert step().before_call(use("a", amount=5)).action == "run"
-    assert "may have taken effect" in step().before_call(use("a", amount=5)).result["content"]
-    assert step().before_call(use("b", "mail")).action == "answer"
-    step().end_turn()
-    with pytest.raises(ValueError, match="must not run twice"):
-        step().before_call(use("a", amount=5))
-    assert step().before_call(use("c", amount=6)).action == "run"
-    step().start("Well?")
-    assert [step().before_call(use(f"d{amount}", amount=amount)).action for amount in (5, 6)] == ["answer"] * 2
-    assert [one.unknown_write for one in triage.find(store, triage.Filter())] == [True]
+def test_values_of_loose_types_leave_the_chat_readable(replica):
+    def pay():
+        raise ToolError(Marked("Lost."), outcome_unknown=1)
+
+    tools = [pay, Tool(lambda: Marked("<b>"), "get_page")]
+    script = [call("get_page"), call("pay"), reply("Unsure.", usage={"input_tokens": 10.5, "output_tokens": 2.0})]
+    outcome = send(replica(name=Marked("ticket-81")), script, tools=tools, key=Marked("m1"))
+    assert (said(outcome)[0], outcome.dead_letter_error, outcome.failed_calls[0].outcome_unknown) == ("<b>", None, True)
+    assert replica().outcome_of("m1").messages == outcome.messages
 
 
-def test_two_sessions_that_take_turns_see_each_others_steps(store):
-    definition = {"name": "charge", "input_schema": {"type": "object", "required": ["amount"]}}
-    one, other = (step("tools.charge.max_calls = 2", tools=[definition]) for _ in range(2))
-    one.start("Pay.")
-    assert "invalid" in other.before_call(use("x")).result["content"]
-    verdicts = [session.before_call(use(str(n), amount=n)) for n, session in enumerate((one, other, one))]
-    assert [each.action for each in verdicts] == ["run", "run", "answer"]
+@pytest.mark.parametrize(
+    "block",
+    [
+        {"type": "text"},
+        {"type": "tool_result"},
+        {"type": 5},
+        {"type": "tool_result", "tool_use_id": "a", "content": [1]},
+    ],
+)
+def test_a_malformed_block_is_named_and_leaves_no_trace(replica, block):
+    with pytest.raises(TypeError, match="block"):
+        send(replica(), [], [block])
+    assert replica().messages == []
+
+
+def test_an_unknown_write_before_a_pause_is_reported_though_the_chat_goes_on(replica, store):
+    chat, shop = replica(rule("tool_call", "ask", tools=["lookup"])), Shop(TimeoutError())
+    assert send(chat, [CHARGE, LOOKUP], tools=shop.tools).status == "paused"
+    outcome = send(chat, ["As you wish."], "Never mind.", tools=shop.tools)
+    [letter] = triage.find(store, triage.Filter(state=["open"]))
+    assert (letter.id, letter.unknown_write) == (outcome.dead_letter_id, True)
+    assert send(chat, ["Bye."], tools=shop.tools).dead_letter_id is None

@@ -18,7 +18,7 @@ from policyloop import ChatBusy, Engine
 from policyloop.store import Store, StoreError, triage
 from policyloop.store.rows import Prepared
 from policyloop.store.schema import FORMAT, MIGRATIONS
-from policyloop.testing import ScriptedModel, call
+from policyloop.testing import ScriptedModel, api_error, call
 from tests.dlq.letters import eventually, lapse, make_letter, states
 from tests.support.runs import MODEL, engine_for, results
 
@@ -189,7 +189,8 @@ def test_a_role_that_may_not_migrate_is_told_what_to_do(postgres):
         assert engine.chat("c").send(ScriptedModel(["Hello."]).client(), "Hi.", **REQUEST).text == "Hello."
 
 
-def test_a_run_that_outlived_a_failure_of_the_store_leaves_no_stale_letter(store, monkeypatch):
+def through_an_outage(monkeypatch, ending):
+    """The store fails during the first of two writes, and is back once the run has ended."""
     engine, is_down = engine_for("recovery.lease = '200ms'"), False
     batch = engine.store.database.batch
 
@@ -203,9 +204,20 @@ def test_a_run_that_outlived_a_failure_of_the_store_leaves_no_stale_letter(store
         is_down = True
 
     monkeypatch.setattr(engine.store.database, "batch", failing)
-    client = ScriptedModel([call("work", {"step": 1}), call("work", {"step": 2}), "Done."]).client()
+    client = ScriptedModel([call("work", {"step": 1}), call("work", {"step": 2}), ending]).client()
     with pytest.warns(RuntimeWarning, match="disk is full"):
         outcome = engine.run(client, tools=[work], messages=[{"role": "user", "content": "Go."}], **REQUEST)
-    assert (outcome.status, len(states(store))) == ("completed", 1)
+    assert len(states(engine.store)) == 1
     is_down = False
+    return outcome
+
+
+def test_a_run_that_outlived_a_failure_of_the_store_leaves_no_stale_letter(store, monkeypatch):
+    assert through_an_outage(monkeypatch, "Done.").status == "completed"
     eventually(lambda: not states(store))
+
+
+def test_a_run_that_trips_while_the_store_is_down_replaces_its_stale_letter_later(store, monkeypatch):
+    outcome = through_an_outage(monkeypatch, api_error(413))
+    eventually(lambda: store.get(outcome.state["id"])["messages"] == outcome.messages)
+    assert states(store) == {outcome.state["id"]: "open"}

@@ -1,6 +1,8 @@
 """The neighbours of "a charge times out and is asked for again"."""
 
 import asyncio
+import json
+import sys
 import threading
 from datetime import datetime
 from decimal import Decimal
@@ -155,3 +157,90 @@ def test_a_chat_that_goes_on_from_a_stale_state_closes_the_whole_chain(run):
     run(["Done."], previous=first.state, messages=MORE)
     with pytest.raises(AlreadyResumed):
         run.resume(second.state, [])
+
+
+def test_a_reworded_write_is_held_after_any_unknown_outcome():
+    shop = Shop()
+
+    def charge(amount: int, note: str = ""):
+        shop.charge(amount)
+        return json.loads("<html>")
+
+    script = [call("charge", {"amount": 5, "note": f"try {n}"}) for n in range(3)]
+    Driver()([*script, "."], [charge])
+    assert shop.charges == [5]
+
+
+@pytest.mark.parametrize(("code", "runs"), [(0, 1), (1, 1), ("No reply.", 1), (2, 2)])
+def test_a_write_that_exits_is_in_doubt_unless_it_refused_its_arguments(code, runs):
+    made = []
+    Driver()([call("pay"), call("pay"), "."], [Tool(lambda: made.append(1) or sys.exit(code), "pay")])
+    assert len(made) == runs
+
+
+@pytest.mark.parametrize(("error", "runs"), [("504 Gateway Timeout", 1), ("card declined", 2)])
+def test_a_failure_that_a_write_returns_is_judged_by_its_words(error, runs):
+    made, policy = [], "tools.pay.failed_when = 'has(result.json.error)'"
+    Driver()([call("pay"), call("pay"), "."], [Tool(lambda: made.append(1) or {"error": error}, "pay")], policy)
+    assert len(made) == runs
+
+
+@pytest.mark.parametrize(("more", "distinct"), [("", 2), ("on_repeat = 'allow'", 3)])
+def test_an_idempotent_call_that_is_repeated_at_once_keeps_its_key(more, distinct):
+    keys = []
+
+    def pay(amount: int, context: CallContext, note: str = ""):
+        keys.append(context.idempotency_key)
+
+    first = Driver()([PAY, PAY, "."], [pay], IDEMPOTENT + more)
+    Driver()([PAY, "."], [pay], IDEMPOTENT + more, previous=first.state, messages=MORE)
+    assert (len(keys), len(set(keys))) == (3, distinct)
+
+
+@pytest.mark.parametrize("whole", [True, False])
+def test_a_retry_with_no_new_message_does_not_free_a_write(whole):
+    shop = Shop()
+    failed = Driver()([CHARGE, api_error(413)], shop.tools)
+    Driver()([CHARGE, "."], shop.tools, previous=failed.state, messages=failed.messages if whole else [])
+    assert shop.charges == [1200]
+
+
+def test_handing_a_task_on_is_not_another_write():
+    shop = Shop()
+    delegate = Tool(lambda n: Driver()([CHARGE, "."], shop.tools).text, "delegate")
+    Driver()([*(call("delegate", {"n": n}) for n in range(3)), CHARGE, "."], [delegate, shop.charge])
+    assert shop.charges == [1200]
+
+
+def test_a_sub_agents_letter_does_not_repeat_what_its_successor_did():
+    shop, scripts, letters = Shop(), [[api_error(413)], [CHARGE, "."]], []
+    delegate = Tool(lambda n: letters.append(Driver()(scripts[n], shop.tools).state), "delegate")
+    Driver()([call("delegate", {"n": 0}), call("delegate", {"n": 1}), "."], [delegate])
+    Driver().resume(letters[0], [CHARGE, "."], shop.tools)
+    assert shop.charges == [1200]
+
+
+@pytest.mark.parametrize(("name", "effect"), [("get_label", ""), ("label", "effect = 'idempotent'")])
+def test_once_holds_between_branches_whatever_the_effect(name, effect):
+    made, old = [], Driver()(["Hello."]).state
+    tools, policy = [Tool(lambda: made.append(1), name)], f"[tools.{name}]\nonce = true\n{effect}"
+    for _ in range(2):
+        Driver()([call(name), "."], tools, policy, previous=old, messages=MORE)
+    assert made == [1]
+
+
+@pytest.mark.parametrize(("happened", "charges"), [(True, 1), (False, 2)])
+def test_a_finding_reaches_the_branch_that_was_refused(happened, charges):
+    shop, old = Shop(TimeoutError()), Driver()(["Hello."]).state
+    first, second = (Driver()([CHARGE, "."], shop.tools, previous=old, messages=MORE) for _ in range(2))
+    engine_for().settle(first.dead_letter_id, happened=happened)
+    third = Driver()([CHARGE, "."], shop.tools, previous=second.state, messages=MORE)
+    assert (len(shop.charges), third.decisions[0].action) == (charges, "settle")
+
+
+def test_a_write_that_did_not_happen_does_not_use_up_its_cap():
+    shop, policy = Shop(TimeoutError()), "tools.charge.max_calls = 1"
+    letter = Driver()([CHARGE, "."], shop.tools, policy).dead_letter_id
+    engine_for().settle(letter, happened=False)
+    assert Driver().resume(letter, [CHARGE, "Paid."], shop.tools, policy).usage.tool_calls == 1
+    assert shop.charges == [1200, 1200]
