@@ -4,6 +4,9 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m uv pip install --quiet --python $(BIN)/python
 EXTRAS := postgres,rabbitmq,sqs,mcp,pydantic-ai,langchain,agent-sdk,otel,sql,temporal
 
+# Without cached bytecode, each process that a test starts would compile the SDKs again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint dev
 
 demo: $(VENV)/.installed
