@@ -46,6 +46,7 @@ from policyloop.session import WITHHELD, Call, PendingCall
 
 _FEEDBACK = (exceptions.ModelRetry, exceptions.ToolFailed)
 _PAUSES = (DeferredToolRequests, PendingModelResponse)
+_NOT_OFFERED = ("unknown_tool", "unavailable_tool")
 _BEHIND = {"rule": "engine.order", "reason": "It comes after a call that needs approval."}
 
 
@@ -145,7 +146,7 @@ class PolicyCapability(AbstractCapability[Any]):
         request_context.model_request_parameters = parameters
 
         for part in messages[-1].parts:
-            if isinstance(part, parts.ToolReturnPart) and part.retry and part.retry.cause == "unknown_tool":
+            if isinstance(part, parts.ToolReturnPart) and part.retry and part.retry.cause in _NOT_OFFERED:
                 await self._refuse_unknown(ctx, run, part)
         outcome = await run.before_request(self._news(run, messages))
         self._edit(messages, run.take_edits())
@@ -164,7 +165,11 @@ class PolicyCapability(AbstractCapability[Any]):
         if call is None:
             return
         progress = run.read(neutral.Use(part.tool_call_id, call.tool, call.written))
-        result = await run.call(progress, _withdrawn, lambda *_: Answer(True))  # nobody need approve what cannot run
+
+        def refuse(input: Json) -> None:  # the framework's words say how to get a tool that is yet to be loaded
+            raise ToolError(f"The call was not run. {part.content}", kind="unknown_tool")
+
+        result = await run.call(progress, refuse, lambda *_: Answer(True))  # nobody need approve what cannot run
         part.content = result["content"]
         self._marks[part.tool_call_id] = run.mark(progress)
         if ctx.tool_manager and ctx.tool_manager.ctx:  # the policy says how often is too often
@@ -365,7 +370,3 @@ async def _unwrapped(handler: Any, args: Any, failure: BaseException | None) -> 
     except (exceptions.ToolRetryError, exceptions.ToolFailedError, exceptions.UnexpectedModelBehavior) as error:
         failure = error.__cause__ if isinstance(error.__cause__, _FEEDBACK) else error
     raise failure
-
-
-def _withdrawn(input: Json) -> None:
-    raise ToolError("The call was not run, because the tool is not on offer now.", kind="unknown_tool")
