@@ -149,7 +149,9 @@ def _unknown(ev: Evaluation, call: Call, policy: ToolPolicy) -> Objection | None
             continue
         if is_same(ev, call, past, policy):
             return Objection(policy.on_unknown, "engine.unknown_write", _DOUBTED, remedy, "outcome-unknown")
-        if is_same(ev, call, past, policy, reworded=True):
+        # After any other failure, other words in a required field may be the model's correction.
+        may_be_reworded = past.is_outage or _differs_only_in_asides(ev, call, past)
+        if may_be_reworded and is_same(ev, call, past, policy, reworded=True):
             return Objection(policy.on_unknown, "engine.unknown_write", _REWORDED, remedy, "outcome-unknown")
 
     outages = ev.run.counts.outages.get(call.tool, [])
@@ -159,6 +161,15 @@ def _unknown(ev: Evaluation, call: Call, policy: ToolPolicy) -> Objection | None
         return None
     message = f"This tool's last {len(outages)} calls may or may not have taken effect, so it is closed for now."
     return Objection(policy.on_unknown, "engine.tool_closed", message, remedy, "tool-closed")
+
+
+def _differs_only_in_asides(ev: Evaluation, call: Call, past: Past) -> bool:
+    """Whether all that has changed is optional, and named like a note."""
+    signature = ev.setup.signature(call.tool)
+    schema = signature.schema.schema if signature.schema else {}
+    required, _ = required_fields(call.input, schema, schema)
+    changed = [name for name in call.input | past.input if call.input.get(name) != past.input.get(name)]
+    return all(name not in required and snake_case(name) in ev.policy.writes.incidental_fields for name in changed)
 
 
 def _has_lapsed(ev: Evaluation, past: Past) -> bool:
@@ -180,7 +191,9 @@ def _repeated(ev: Evaluation, call: Call, policy: ToolPolicy) -> Objection | Non
         twin = next((past for past in earlier if is_same(ev, call, past, policy, reworded=True)), None)
         message = "It may succeed only once in a chat, and it has. Tell the user that it is done already."
         return Objection("refuse", "tools.once", message, _line(call.tool, "once = false"), "", twin)
-    if call.effect != "write" or call.is_likely_read or policy.on_repeat == "allow":
+    # A key of ours changes once its call has succeeded, so it cannot make the repeat harmless.
+    gets_new_key = ev.setup.signature(call.tool).wants_key and not policy.idempotency_key
+    if (call.effect == "idempotent" and not gets_new_key) or call.is_likely_read or policy.on_repeat == "allow":
         return None
 
     remedy = _line(call.tool, 'on_repeat = "allow"')
@@ -260,12 +273,7 @@ def idempotency_key_for(ev: Evaluation, call: Call, policy: ToolPolicy) -> str:
     """The same until the call succeeds, even if it is asked for again under a new id or in other words."""
     memory = ev.state.memory
     for past in memory.open_keys if call.identity else ():
-        is_in_doubt = past.is_outage or past.outcome_unknown
-        if past.tool == call.tool and is_same(ev, call, past, policy, reworded=is_in_doubt):
-            return past.idempotency_key
-    # Nothing refuses the repeat of an idempotent call. Only its key keeps it from taking effect again.
-    for past in memory.last_writes if call.effect == "idempotent" and policy.on_repeat != "allow" else ():
-        if past.idempotency_key and past.tool == call.tool and is_same(ev, call, past, policy):
+        if past.tool == call.tool and is_same(ev, call, past, policy, reworded=past.is_outage):
             return past.idempotency_key
     return digest(ev.state.chat_id, call.fingerprint, memory.done.get(call.fingerprint[:_KEY_CHARS], 0))[:32]
 

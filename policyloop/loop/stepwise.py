@@ -211,7 +211,7 @@ def _next(runner: Runner, notes: list[str] | None = None) -> Next:
     if runner.limiter.counts_requests:
         drive(runner.reserve_request())
     if runner.session.is_over:
-        if runner.spent_before is None:  # it had ended before this step, and its letter may have been dealt with
+        if runner.spent_before is None and not runner.session.unsaved:  # its letter is stored, and perhaps dealt with
             runner.conclude(runner.letter())
         return Next("stop", notes=notes or [], outcome=drive(runner.finish()))
     return Next("summarize" if runner.session.state.run.wants_summary else "continue", notes=notes or [])

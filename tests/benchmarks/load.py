@@ -1,7 +1,8 @@
 """Many `arun`s at once on one engine, beside the same load on a bare loop; and a soak. Linux only.
 
 Run it with `python -m tests.benchmarks.load [--runs 1000] [--soak 100000]`. A tenth of the tool's attempts fail, one
-in a hundred hangs, and one run in twenty trips, to a letter that has a target to reach.
+in a hundred hangs, and one run in twenty trips, to a letter that has a target to reach. The tool is no read,
+so each run is journalled. In the soak, letters are purged once they have been checked, as an operator would.
 """
 
 import argparse
@@ -18,7 +19,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 from policyloop import Engine, Tool
-from policyloop.store import NoSuchLetter, Store
+from policyloop.store import NoSuchLetter, Store, triage
 from policyloop.testing import request_problem
 from tests.benchmarks.common import (
     ANSWER,
@@ -49,7 +50,7 @@ class Load:
         self.engine = Engine.from_toml(f"""
             version = 1
             context.number = 0
-            tools.lookup = {{ effect = "read", timeout = "{timeout}s" }}
+            tools.lookup = {{ effect = "idempotent", timeout = "{timeout}s" }}
             retry.transient = {{ initial_backoff = "{BACKOFF}s", max_attempts = {ATTEMPTS} }}
             dlq.default.url = "{self._target}"
             [[rules]]
@@ -223,8 +224,10 @@ async def soak(count, at_once=100, samples=10):
             milliseconds = (time.process_time() - began) / size * 1000
             lost_letters += load.lost_letters(tripped)
             tripped.clear()
-            rows.append([f"{start + size:,}", lost_runs, lost_letters, *_footprint(), f"{milliseconds:.2f}"])
-    header = ["Runs", "Runs lost", "Letters lost", "Resident MB", "Objects", "Threads", "Open files", "ms of CPU a run"]
+            triage.purge(load.engine.store, triage.Filter())
+            rows.append([f"{start + size:,}", lost_runs, lost_letters, *_footprint(load.engine.store), f"{milliseconds:.2f}"])
+    header = ["Runs", "Runs lost", "Letters lost", "Resident MB", "Objects", "Threads", "Open files"]
+    header += ["Store, MB", "Rows", "ms of CPU a run"]
     table(f"A soak, {at_once} runs at a time", header, rows)
 
 
@@ -239,11 +242,14 @@ async def _work(load, numbers, tripped):
     return lost
 
 
-def _footprint():
+def _footprint(store):
     gc.collect()
     resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
     files = len(list(Path("/proc/self/fd").iterdir()))
-    return f"{resident / 1e6:.0f}", f"{len(gc.get_objects()):,}", threading.active_count(), files
+    tables = [name for (name,) in store.database.read("SELECT name FROM sqlite_master WHERE type = 'table'")]
+    rows = sum(store.database.read(f"SELECT count(*) FROM {name}")[0][0] for name in tables)
+    stored = f"{store.database.file.stat().st_size / 1e6:.1f}"
+    return f"{resident / 1e6:.0f}", f"{len(gc.get_objects()):,}", threading.active_count(), files, stored, f"{rows:,}"
 
 
 def main():

@@ -254,7 +254,7 @@ def test_no_effect_that_is_held_is_made_twice():
                 raise dice.choice(OUTAGES if kind == "outage" else OTHER_FAULTS)()
 
         def model(request, dice=dice):
-            calls = [call("pay", {"order": dice.choice("ABC"), "cents": 5, "note": dice.choice(NOTES)})]
+            calls = [call("pay", {"order": dice.choice("ABCDE"), "cents": 5, "note": dice.choice(NOTES)})]
             calls += dice.choice([[], [], calls, [call("get_balance")]])
             return calls if dice.random() < 0.85 else "Done."
 
@@ -276,8 +276,7 @@ def test_no_effect_that_is_held_is_made_twice():
 
         for index, effect in enumerate(log):
             for earlier in filter(None, log[:index] if effect else ()):
-                assert not (earlier[2] == "outage" and earlier[0] == effect[0]), seed
-                assert not (earlier[2] != "ok" and earlier[:2] == effect[:2]), seed
+                assert not (earlier[2] != "ok" and earlier[0] == effect[0]), seed
                 assert not (is_once and earlier[2] == "ok" and earlier[0] == effect[0]), seed
             assert not (effect and index and log[index - 1] == (*effect[:2], "ok")), seed
     assert seen.keys() >= {"engine.unknown_write", "engine.repeated_write", "engine.tool_closed", "tools.once"}

@@ -123,12 +123,12 @@ def test_row_86_an_error_that_quotes_our_words_is_not_state(chat_of):
     assert (decided(chat.send()), shop.charges) == ([DONE], [1, 1])
 
 
-def test_an_unknown_write_is_held_in_other_words_and_only_after_an_outage(chat_of):
+def test_an_unknown_write_is_held_in_other_words(chat_of):
     shop = Shop(TimeoutError(), RuntimeError("unexpected response"))
     script = [charge(1, note="a"), charge(2, note="a"), "Unsure.", charge(1, note="b"), charge(2, note="b"), "Done."]
     chat = chat_of("", script, shop.tools)
     chat.send(), chat.send()
-    assert shop.charges == [1, 2, 2]
+    assert shop.charges == [1, 2]
 
 
 def without_marks(chat):

@@ -159,7 +159,18 @@ def test_a_chat_that_goes_on_from_a_stale_state_closes_the_whole_chain(run):
         run.resume(second.state, [])
 
 
-def test_a_reworded_write_is_held_after_any_unknown_outcome():
+def test_after_an_unknown_error_the_model_may_correct_a_required_text():
+    sent = []
+
+    def post(channel: str, text: str):
+        sent.append(text)
+        json.loads("<html>")
+
+    Driver()([*(call("post", {"channel": "a", "text": text}) for text in ("Long.", "Short.")), "."], [post])
+    assert sent == ["Long.", "Short."]
+
+
+def test_a_write_with_another_note_is_held_after_any_unknown_outcome():
     shop = Shop()
 
     def charge(amount: int, note: str = ""):
@@ -185,8 +196,10 @@ def test_a_failure_that_a_write_returns_is_judged_by_its_words(error, runs):
     assert len(made) == runs
 
 
-@pytest.mark.parametrize(("more", "distinct"), [("", 2), ("on_repeat = 'allow'", 3)])
-def test_an_idempotent_call_that_is_repeated_at_once_keeps_its_key(more, distinct):
+@pytest.mark.parametrize(
+    ("more", "expected"), [("", (2, 2)), ("on_repeat = 'allow'", (3, 3)), ("idempotency_key = '\"a\"'", (3, 1))]
+)
+def test_an_idempotent_call_is_not_repeated_at_once_under_a_new_key(more, expected):
     keys = []
 
     def pay(amount: int, context: CallContext, note: str = ""):
@@ -194,7 +207,7 @@ def test_an_idempotent_call_that_is_repeated_at_once_keeps_its_key(more, distinc
 
     first = Driver()([PAY, PAY, "."], [pay], IDEMPOTENT + more)
     Driver()([PAY, "."], [pay], IDEMPOTENT + more, previous=first.state, messages=MORE)
-    assert (len(keys), len(set(keys))) == (3, distinct)
+    assert (len(keys), len(set(keys))) == expected
 
 
 @pytest.mark.parametrize("whole", [True, False])

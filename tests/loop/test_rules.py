@@ -194,7 +194,7 @@ def test_the_idempotency_key_holds_until_the_call_succeeds(run):
         if faults and (fault := faults.pop(0)):
             raise fault
 
-    policy, step = "tools.pay.effect = 'idempotent'", call("pay", {"amount": 1})
+    policy, step = "tools.pay = { effect = 'idempotent', on_repeat = 'allow' }", call("pay", {"amount": 1})
     stopped = run([step, step], [pay], policy + "\nbudget.max_turns = 2")
     run.resume(stopped.state, [step, "Done."], [pay], policy)
     run([step, "Done."], [pay], policy)
