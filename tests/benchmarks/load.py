@@ -225,7 +225,9 @@ async def soak(count, at_once=100, samples=10):
             lost_letters += load.lost_letters(tripped)
             tripped.clear()
             triage.purge(load.engine.store, triage.Filter())
-            rows.append([f"{start + size:,}", lost_runs, lost_letters, *_footprint(load.engine.store), f"{milliseconds:.2f}"])
+            rows.append(
+                [f"{start + size:,}", lost_runs, lost_letters, *_footprint(load.engine.store), f"{milliseconds:.2f}"]
+            )
     header = ["Runs", "Runs lost", "Letters lost", "Resident MB", "Objects", "Threads", "Open files"]
     header += ["Store, MB", "Rows", "ms of CPU a run"]
     table(f"A soak, {at_once} runs at a time", header, rows)
