@@ -47,6 +47,17 @@ async def ours_on_postgres(setting):
         yield run, recover
 
 
+async def ours_on_postgres_at_once(setting):
+    """As a service would: `asend`, so that chats run side by side."""
+    client, tools = async_client_of(setting.model), [setting.tool]
+
+    async def run(name):
+        return (await engine.chat(name).asend(client, PROMPT, key="1", tools=tools, **REQUEST)).text
+
+    with _engine(setting) as engine:
+        yield run, None
+
+
 async def ours_on_temporal(setting):
     async def run(name):
         return (await (await app.submit(name, PROMPT, key="1")).outcome()).text
