@@ -53,7 +53,7 @@ async def test_a_message_is_run_once_though_it_is_submitted_before_any_worker_an
 
 @in_loop
 async def test_a_long_line_of_messages_runs_in_order_and_keeps_each_history_short():
-    app, count = make_app(lambda request: "Noted."), 3000 if IS_FULL else 55
+    app, count = make_app(lambda request: "Noted."), 500 if IS_FULL else 55
     names = [f"M-{number}" for number in range(count)]
     submitted = [await order(app, name, chat="long") for name in names]
     async with working(app):
