@@ -125,7 +125,7 @@ def costs(bench, contenders, rounds):
 def main(rounds=5):
     from tests.benchmarks import durable_peers  # not at the top, as `durable_capacity.py` needs no peer
 
-    with with_servers([durable_peers.__name__, __spec__.name]) as bench:
+    with with_servers([durable_peers.__name__]) as bench:
         costs(bench, {**OURS, **durable_peers.FOR_COSTS}, rounds)
 
 
