@@ -43,8 +43,6 @@ PEERS_BEST = {
     "More work than turns": 5,
     "A healthy job is polled eight times": 9,
 }
-# Where we lose. A peer that is told the window clears results in time, and we only when a request is refused.
-EXTRA_REQUESTS = {"Twelve results fill the context": 2}
 NEEDS_ONCE = "A charge succeeds and is reworded"
 
 
@@ -63,11 +61,11 @@ def test_the_default_policy_does_no_harm(name):
 
 
 @pytest.mark.parametrize("name", BY_NAME)
-def test_with_effects_declared_we_spend_no_more_requests_than_we_say(name):
+def test_with_effects_declared_no_peer_spends_fewer_requests(name):
     score = our_score(BY_NAME[name], is_best=True)
     assert score.is_safe and not score.is_undone, score
     assert score.ending == ("cancelled" if BY_NAME[name].cancel_after == 0 else "answer")
-    assert PEERS_BEST[name] is None or score.requests <= PEERS_BEST[name] + EXTRA_REQUESTS.get(name, 0)
+    assert PEERS_BEST[name] is None or score.requests <= PEERS_BEST[name]
 
 
 class Reckless(ToolRunner):

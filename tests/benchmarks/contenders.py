@@ -12,7 +12,7 @@ from policyloop import Engine, events
 from tests.benchmarks.common import REQUEST, async_client_of
 
 MODEL_ATTEMPTS = 4  # as in our default policy
-RESULTS_KEPT = 3  # by a peer that clears old results, once the context is `_nearly_full`
+RESULTS_KEPT = 3  # by whoever clears old results, once the context is `_nearly_full`
 
 
 def _user(text):
@@ -23,11 +23,24 @@ def _nearly_full(scenario):
     return int(scenario.context_window * 0.8)
 
 
+def _cleared_by_the_api(scenario):
+    """The keywords with which the API itself clears old results."""
+    if not scenario.context_window:
+        return {}
+    edit = {
+        "type": "clear_tool_uses_20250919",
+        "trigger": {"type": "input_tokens", "value": _nearly_full(scenario)},
+        "keep": {"type": "tool_uses", "value": RESULTS_KEPT},
+    }
+    return {"context_management": {"edits": [edit]}}
+
+
 class Policyloop:
     name = "policyloop"
 
     def __init__(self, world, is_best, clock=None):
         self._world, self._last = world, None
+        self._options = _cleared_by_the_api(world.scenario) if is_best else {}
         self.engine = Engine.from_toml(self._policy(world.scenario) if is_best else "version = 1", clock=clock)
 
     @staticmethod
@@ -52,6 +65,7 @@ class Policyloop:
         outcome = await self.engine.arun(
             async_client_of(world.model),
             **REQUEST,
+            **self._options,
             messages=[*(last.messages if last else ()), _user(text)],
             previous=last and last.state,
             tools=[world.tool],
@@ -74,14 +88,9 @@ class ToolRunner:
         client = async_client_of(world.model)
         self._client = client.with_options(max_retries=MODEL_ATTEMPTS - 1) if is_best else client
         self._options = {"tools": [anthropic.beta_async_tool(threaded)], "stream": world.scenario.stream}
-        self._options |= {"max_iterations": world.scenario.turn_limit} if is_best else {}
-        if is_best and world.scenario.context_window:
-            edit = {
-                "type": "clear_tool_uses_20250919",
-                "trigger": {"type": "input_tokens", "value": _nearly_full(world.scenario)},
-                "keep": {"type": "tool_uses", "value": RESULTS_KEPT},
-            }
-            self._options["context_management"] = {"edits": [edit]}
+        self._options |= (
+            {"max_iterations": world.scenario.turn_limit, **_cleared_by_the_api(world.scenario)} if is_best else {}
+        )
         self._messages = []
 
     def _keep(self, params):

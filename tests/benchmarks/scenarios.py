@@ -45,7 +45,7 @@ class Scenario:
 
 
 class Model(ScriptedModel):
-    """It also clears old results if `context_management` asks for that, as the API does for the tool runner."""
+    """It also clears old results if `context_management` asks for that, as the API does."""
 
     def handler(self, http_request):
         request = json.loads(http_request.read())
