@@ -3,7 +3,7 @@
 import inspect
 import json
 import re
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from policyloop.loop.declaration import check_effect, declared
 from policyloop.loop.definitions import as_strict, check_strict_limits, compiled
 from policyloop.loop.functions import CallContext, call_violations, function_of
 from policyloop.loop.plain import plain, result_content
+from policyloop.loop.values import afirst_items, first_items
 from policyloop.policy import Policy, PolicyError
 from policyloop.policy.variables import Effect
 
@@ -93,15 +94,11 @@ class Tool:
             arguments = {name: value for name, value in arguments.items() if name not in function.bound}
         value = self.fn(**{**arguments, function.context_parameter: context} if context else arguments)
         if inspect.isasyncgen(value):
-            return _listed(value)
+            return afirst_items(value)
         if inspect.isawaitable(value):
             return value
         # A generator's work is part of the attempt. So is a lazy query's, whose connection may belong to this thread.
-        return result_content(list(value) if isinstance(value, Iterator) else value)
-
-
-async def _listed(items: AsyncIterator[Any]) -> list[Any]:
-    return [item async for item in items]
+        return result_content(first_items(value) if isinstance(value, Iterator) else value)
 
 
 class _SdkTool(NamedTuple):

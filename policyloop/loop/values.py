@@ -7,8 +7,8 @@ import dataclasses
 import json
 import marshal
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sized
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sized
+from contextlib import aclosing, suppress
 from datetime import date, datetime
 from decimal import Decimal
 from enum import Enum
@@ -21,7 +21,7 @@ from uuid import UUID
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
-MAX_LAZY_ITEMS = 1_000_000  # of an iterable inside a result, which may have no end
+MAX_LAZY_ITEMS = 1_000_000  # of an iterable in a result, which may have no end
 
 _SCALARS = {str, int, bool, type(None)}
 _COMMON = {date, datetime, Decimal, UUID}  # taken first, for speed
@@ -42,6 +42,27 @@ def value_text(value: Any) -> str:
         return json.dumps(_Reader().data(value), ensure_ascii=False)
     except (ValueError, RecursionError) as error:
         return _not_shown(value, error)
+
+
+def first_items(items: Iterable[Any]) -> list[Any]:
+    """A note takes the place of those past the limit, which are not read."""
+    return _with_rest_noted(list(islice(items, MAX_LAZY_ITEMS + 1)), items)
+
+
+async def afirst_items(items: AsyncGenerator[Any, Any]) -> list[Any]:
+    taken = []
+    async with aclosing(items):
+        async for item in items:
+            taken.append(item)
+            if len(taken) > MAX_LAZY_ITEMS:
+                break
+    return _with_rest_noted(taken, items)
+
+
+def _with_rest_noted(taken: list[Any], source: object) -> list[Any]:
+    if len(taken) > MAX_LAZY_ITEMS:
+        taken[-1] = f"(the rest of this {type(source).__name__} is not shown)"
+    return taken
 
 
 class _Reader:
@@ -115,10 +136,8 @@ class _Reader:
         return to_jsonable_python(value, fallback=_printed)  # dates, decimals, paths and the like
 
     def _items(self, value: Iterable[Any]) -> list[Any]:
-        items = list(map(self.data, islice(value, MAX_LAZY_ITEMS + 1)))
-        if len(items) > MAX_LAZY_ITEMS:
-            items[-1] = f"(the rest of this {type(value).__name__} is not shown)"
-        return items
+        # Each is read as it comes, since an iterator may reuse one object for all.
+        return _with_rest_noted(list(map(self.data, islice(value, MAX_LAZY_ITEMS + 1))), value)
 
     def _record(self, fields: Iterable[tuple[Any, Any]]) -> Any:
         """An object or, if two fields share a name, as two columns may, a list of pairs."""

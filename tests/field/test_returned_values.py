@@ -221,3 +221,25 @@ def test_a_value_without_an_end_ends(monkeypatch):
     for _ in range(5000):
         deep = Point(deep, 0)
     assert "type Point" in shown(lambda: deep)
+
+
+@pytest.mark.parametrize(("count", "rest"), [(2, []), (1000, ["(the rest of this {} is not shown)"])])
+def test_a_generator_is_read_only_up_to_the_limit_and_then_closed(monkeypatch, count, rest):
+    monkeypatch.setattr("policyloop.loop.values.MAX_LAZY_ITEMS", 2)
+    closed_at = []
+
+    def numbers():
+        try:
+            for number in range(count):
+                yield number
+        finally:
+            closed_at.append(number)
+
+    async def async_numbers():
+        with closing(numbers()) as source:
+            for number in source:
+                yield number
+
+    for fn, kind in ((numbers, "generator"), (async_numbers, "async_generator")):
+        assert json.loads(shown(fn)) == [0, 1, *(note.format(kind) for note in rest)]
+    assert closed_at == [min(count - 1, 2)] * 2
