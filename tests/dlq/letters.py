@@ -114,3 +114,9 @@ def states(store):
 def lapse(store):
     """As if every lease had run out."""
     store.database.change("UPDATE policyloop_letters SET lease_until = 1 WHERE lease_until > 0")
+
+
+def files_with(text, store):
+    """Read by another process, since closing a file here would drop this one's locks on the database."""
+    found = subprocess.run(["grep", "-rlF", text, store.database.file.parent], capture_output=True, text=True)
+    return found.stdout.split()

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import sqlite3
-import subprocess
 import time
 from contextlib import aclosing, closing
 
@@ -13,7 +12,7 @@ import pytest
 from policyloop import AlreadyResumed, ChatBusy, Engine, Tool, ToolError, events
 from policyloop.store import chats, database, triage
 from policyloop.testing import ScriptedModel, api_error, call, reply, thinking
-from tests.dlq.letters import lapse, make_letter, states
+from tests.dlq.letters import files_with, lapse, make_letter, states
 from tests.support.runs import MODEL, READS, Driver, Shop, engine_for, rule, said
 
 CHARGE, LOOKUP = call("charge", {"amount": 1200}), call("lookup", {"key": "a"})
@@ -201,12 +200,6 @@ def test_delete_erases_all_but_a_letter_that_someone_must_look_into(replica, sto
     unsure = send(replica(), [CHARGE, "Unsure."], tools=Shop(TimeoutError()).tools)
     replica().delete()
     assert (replica().messages, states(store)) == ([], {unsure.dead_letter_id: "open"})
-
-
-def files_with(text, store):
-    """Read by another process, since closing a file here would drop this one's locks on the database."""
-    found = subprocess.run(["grep", "-rlF", text, store.database.file.parent], capture_output=True, text=True)
-    return found.stdout.split()
 
 
 @pytest.mark.parametrize("store_url", ["sqlite"], indirect=True)

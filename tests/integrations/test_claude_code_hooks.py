@@ -15,6 +15,7 @@ from policyloop.integrations.claude_code import hooks as hooks_module
 from policyloop.integrations.claude_code.files import FileHooks
 from policyloop.integrations.claude_code.hooks import Hooks
 from policyloop.store import chats, triage
+from tests.dlq.letters import files_with
 from tests.support.hooks import Terminal, agent_sdk, bash, command_hook, specific, through_callbacks, verdict
 from tests.support.runs import engine_for, rule
 from tests.tooling.invoke import as_json, policyloop
@@ -560,8 +561,10 @@ def test_a_long_session_keeps_a_bounded_journal_and_what_rules_need(monkeypatch)
 
 
 def test_a_new_session_erases_the_chats_of_old_ones_and_no_others(monkeypatch):
-    terminal = open_terminal()
+    terminal = open_terminal(prompt="Write to 9 Elm Street.")
     terminal.engine.session("support").start("Hello.")
+    assert files_with("Elm Street", terminal.engine.store)
     monkeypatch.setattr(hooks_module, "KEPT_SECONDS", -60)
     open_terminal(engine=terminal.engine, session_id="new")
     assert chats.names(terminal.engine.store.database) == ["support"]
+    assert files_with("Elm Street", terminal.engine.store) == []

@@ -113,6 +113,8 @@ class Hooks:
             old = [name for name in chats.idle(database, since, ()) if name.startswith(f"{self._prefix}/")]
             for name in old[:_ERASED_AT_ONCE]:
                 chats.delete(database, name, idle_since=since)
+            if old:
+                database.wipe()
 
 
 class _Family:
