@@ -22,7 +22,7 @@ from policyloop.loop.stepwise import StoredSession
 from policyloop.loop.tools import declared_tools
 from policyloop.loop.workers import WORKERS
 from policyloop.policy import Policy, PolicyError, Watcher, load, loads
-from policyloop.policy.layers import baselines
+from policyloop.policy.layers import Baseline, baselines
 from policyloop.policy.loader import over_baseline
 from policyloop.store import Store, chats, check, check_target
 from policyloop.store.answers import Approval, record_answer, record_finding
@@ -40,14 +40,15 @@ class Engine:
         policy: Policy | None = None,
         *,
         store: str | os.PathLike[str] | None = None,
-        baseline: str | os.PathLike[str] | None = None,
+        baseline: Baseline = None,
         shadow: Policy | str | os.PathLike[str] | None = None,
         clock: Clock | None = None,
         telemetry: Telemetry | None = None,
     ) -> None:
         """`store` is a file, or a `sqlite:` or `postgresql:` URL. That, or else `POLICYLOOP_STORE`, is checked now.
 
-        `baseline`, and the file that `POLICYLOOP_BASELINE` names, are put under the policy and locked.
+        `baseline`, a file or a tuple of files, and the file that `POLICYLOOP_BASELINE` names, are put under the
+        policy and locked.
         `shadow` is a second policy, or its file. It changes nothing: where it differs, that is a shadow decision.
         """
         if not isinstance(policy, Policy | None):

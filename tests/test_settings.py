@@ -2,8 +2,10 @@
 
 import json
 import os
+import typing
 from pathlib import Path
 
+import pydantic
 import pytest
 from click.testing import CliRunner
 
@@ -165,3 +167,10 @@ def test_the_dlq_commands_find_the_same_store():
     assert not os.environ["POLICYLOOP_STORE"]
     listed = CliRunner().invoke(main, ["dlq", "list", "--output-format", "json"])
     assert [one["id"] for one in json.loads(listed.stdout)] == [outcome.dead_letter_id]
+
+
+def test_the_engine_is_declared_to_take_the_baselines_that_it_is_given(monkeypatch):
+    declared = pydantic.TypeAdapter(typing.get_type_hints(Engine.__init__)["baseline"])
+    monkeypatch.setattr(Engine, "from_file", lambda path, **options: options["baseline"])
+    given = Engine.from_settings(baseline="org.toml")
+    assert declared.validate_python(given, strict=True) == ("org.toml",)
