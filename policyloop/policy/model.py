@@ -306,6 +306,12 @@ class Policy:
         return tuple(rule for rule in self.rules if rule.mode == "shadow")
 
     @cached_property
+    def redacted_kinds(self) -> frozenset[str]:
+        """Each kind of data that is hidden in the results of any tool."""
+        lists = [settings["redact"].value for settings in self.patterns.values() if "redact" in settings]
+        return frozenset(kind for kinds in lists for kind in kinds)
+
+    @cached_property
     def labels(self) -> frozenset[str]:
         """All that it can give."""
         lists = [settings["labels"].value for settings in self.patterns.values() if "labels" in settings]

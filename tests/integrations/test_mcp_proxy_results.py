@@ -71,6 +71,36 @@ async def test_every_part_of_a_result_is_redacted(monkeypatch, policy, word):
         assert await host.call("says", result=result_with("Bob")) == result_with("Bob")
 
 
+def notifications_with(word):
+    params = [
+        ("message", {"level": "info", "logger": f"Of {word}", "data": {"rows": [f"To {word}", 5]}}),
+        ("message", {"level": "info", "data": f"To {word}"}),
+        ("progress", {"progressToken": "a8Zr2LmX0pTn5Vb7c9", "progress": 1, "total": 2, "message": f"To {word}"}),
+        ("tasks/status", {"taskId": "1", "status": "working", "statusMessage": f"To {word}"}),
+    ]
+    return [{"jsonrpc": "2.0", "method": f"notifications/{kind}", "params": each} for kind, each in params]
+
+
+@pytest.mark.parametrize(
+    ("policy", "word"),
+    [("tools.a_b.redact = ['email']", EMAIL), ("", SECRET), ("", "ghp_" + "q8Zr2LmX0pTn" * 3)],
+    ids=["of any tool", "the environment's", "a credential"],
+)
+@in_loop
+async def test_logs_progress_and_the_errors_of_other_requests_are_redacted(monkeypatch, policy, word):
+    def error_with(word):
+        return {"code": -32002, "message": f"Not for {word}", "data": {"to": word}}
+
+    monkeypatch.setenv("SHOP_API_KEY", SECRET)
+    async with hosting(engine_for(policy), BARE) as host:
+        for sent, shown in ((word, "[redacted]"), ("Bob", "Bob")):
+            host.heard.clear()
+            meta = {"notifies": notifications_with(sent)}
+            await host.request("tools/call", {"name": "echo", "arguments": {}, "_meta": meta})
+            assert host.heard == notifications_with(shown)
+            assert (await read(host, error=error_with(sent)))["error"] == error_with(shown)
+
+
 @pytest.mark.parametrize(
     ("setting", "is_error"), [("max_result_chars = 60", False), ("failed_when = 'true'", False), ("", True)]
 )

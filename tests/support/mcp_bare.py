@@ -44,6 +44,8 @@ if __name__ == "__main__":
     noise = NOISE if "noisy" in sys.argv else b""
     for line in sys.stdin.buffer:
         if "id" in (request := json.loads(line)):
+            for notification in request.get("params", {}).get("_meta", {}).get("notifies", ()):
+                sys.stdout.buffer.write(json.dumps(notification).encode() + b"\n")
             response = {"jsonrpc": "2.0", "id": request["id"], **respond(request["method"], request.get("params", {}))}
             sys.stdout.buffer.write(noise + json.dumps(response).encode() + b"\n")
             sys.stdout.buffer.flush()

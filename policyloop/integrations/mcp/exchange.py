@@ -14,7 +14,7 @@ from policyloop.loop.functions import CallContext
 from mcp import MCPError, types
 
 # Errors by which a server asks something of the host, such as a login, before it will act.
-_FOR_THE_HOST = (
+FOR_THE_HOST = (
     types.URL_ELICITATION_REQUIRED,
     types.MISSING_REQUIRED_CLIENT_CAPABILITY,
     types.UNSUPPORTED_PROTOCOL_VERSION,
@@ -76,7 +76,7 @@ class Exchange:
         try:
             result = await link.request(self.method, params, schema=self.schema)
         except MCPError as error:
-            if error.code in _FOR_THE_HOST:
+            if error.code in FOR_THE_HOST:
                 raise NotACall({"error": error.error.model_dump(exclude_none=True)}) from None
             self.error = error.error
             raise

@@ -10,14 +10,14 @@ from functools import partial
 from typing import Any
 
 from policyloop.checks.classify import classify
-from policyloop.checks.content import Json
+from policyloop.checks.content import Json, text_of
 from policyloop.engine import Engine
 from policyloop.integrations.mcp import results
 from policyloop.integrations.mcp.approvals import Approvals
 from policyloop.integrations.mcp.calls import Calls, Ended
 from policyloop.integrations.mcp.catalog import REQUESTS, Catalog
 from policyloop.integrations.mcp.client import Server, address_of, secrets_of, words_of
-from policyloop.integrations.mcp.exchange import Exchange, NotACall
+from policyloop.integrations.mcp.exchange import FOR_THE_HOST, Exchange, NotACall
 from policyloop.integrations.mcp.listings import Listings
 from policyloop.integrations.mcp.results import TOOL_CALL
 from policyloop.integrations.mcp.upstream import CANCELLED, Upstream, modern_meta
@@ -32,6 +32,8 @@ from mcp import MCPError, types
 PARTING_SECONDS = 3
 _EDIT_SECONDS = 0.5  # how often to look for an edit, of which an idle host must hear too
 _CANNOT_ASK = "The call was not run. It needs a person's approval, and this host cannot ask for it."
+# The fields of a notification or an error that hold a server's own words. The others are the protocol's.
+_FREE_TEXT = ("message", "data", "logger", "statusMessage", "reason")
 
 
 class Proxy:
@@ -126,7 +128,21 @@ class Proxy:
             self._catalog.expire()
         elif message["method"] == "notifications/subscriptions/acknowledged":
             self._listings.acknowledged(message.get("params") or {})
+        if "id" not in message and message.get("params"):
+            message = {**message, "params": self._with_text_hidden(message["params"])}
         self._to_host(message)
+
+    def _with_text_hidden(self, fields: Json) -> Json:
+        """A notification or an error outside any call may be about any tool, so every tool's `redact` holds for it."""
+        setup, scrubber = self._session.setup, self._calls.reporter.scrubber
+
+        def hide(text: str) -> str:
+            return text_of(setup.redact(text, setup.policy.redacted_kinds))
+
+        shown = dict(fields)
+        for name in fields.keys() & _FREE_TEXT:
+            shown[name] = results.redacted_value(scrubber.value(fields[name]), hide)
+        return shown
 
     def _reply(self, id: object, response: Json) -> None:
         self._to_host({"jsonrpc": "2.0", "id": id, **response})
@@ -159,7 +175,8 @@ class Proxy:
         except NotACall as detour:
             return detour.response
         except MCPError as error:
-            return {"error": error.error.model_dump(exclude_none=True)}
+            fields = error.error.model_dump(exclude_none=True)
+            return {"error": fields if error.code in FOR_THE_HOST else self._with_text_hidden(fields)}
         except Exception as error:
             return _error(types.INTERNAL_ERROR, self.scrub(classify(error, time.time()).message))
 
