@@ -309,7 +309,7 @@ class Policy:
     def redacted_kinds(self) -> frozenset[str]:
         """Each kind of data that is hidden in the results of any tool."""
         lists = [settings["redact"].value for settings in self.patterns.values() if "redact" in settings]
-        return frozenset(kind for kinds in lists for kind in kinds)
+        return frozenset().union(*lists, *(lock.floor.redacted_kinds for lock in self.locks))
 
     @cached_property
     def labels(self) -> frozenset[str]:
