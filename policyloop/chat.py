@@ -14,10 +14,10 @@ from policyloop.loop.outcome import Outcome, outcome_of
 from policyloop.loop.output import Output, output_for
 from policyloop.loop.plain import user_messages
 from policyloop.loop.prices import Prices, provider_of
+from policyloop.loop.resume import Grant, Resumption, resumed
 from policyloop.loop.run import run
 from policyloop.loop.runner import Host, Shared
 from policyloop.loop.runtime import AsyncRuntime, Runtime, SyncRuntime, drive
-from policyloop.loop.start import Grant, Resumption
 from policyloop.policy import Policy
 from policyloop.store import Letter, NoSuchLetter, chats
 from policyloop.store.answers import Approval
@@ -155,7 +155,7 @@ class Chat:
         letter = await runtime.blocking(lambda: self._letter(state))
         host = Host(tools, request, context, deps, on_event, provider_of(client))
         resumption = Resumption(approvals, grant)
-        return await run(client, start.resumed(self._shared, self._policy(), runtime, host, letter, resumption, loaded))
+        return await run(client, resumed(self._shared, self._policy(), runtime, host, letter, resumption, loaded))
 
     def _load(self) -> chats.Loaded:
         return chats.load(self._shared.store.database, self.id)

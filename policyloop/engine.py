@@ -14,10 +14,11 @@ from policyloop.loop.guard import AsyncGuard, Guard
 from policyloop.loop.outcome import Outcome
 from policyloop.loop.prices import provider_of
 from policyloop.loop.reporter import Tracer
+from policyloop.loop.resume import Grant, Resumption, resumed
 from policyloop.loop.run import run
 from policyloop.loop.runner import Host, Runner, Shared
 from policyloop.loop.runtime import AsyncRuntime, Runtime, SyncRuntime, drive
-from policyloop.loop.start import Grant, Resumption, Saved, Start
+from policyloop.loop.start import Saved, Start
 from policyloop.loop.stepwise import StoredSession
 from policyloop.loop.tools import declared_tools
 from policyloop.loop.workers import WORKERS
@@ -274,7 +275,7 @@ class Engine:
         if name and letter.get("store") == await runtime.blocking(lambda: self.store.database.identity()):
             loaded = await runtime.blocking(lambda: chats.load(self.store.database, name))
         chat = loaded if loaded and loaded.state else None
-        return start.resumed(self.shared, self.policy, runtime, host, letter, resumption, chat)
+        return resumed(self.shared, self.policy, runtime, host, letter, resumption, chat)
 
     def _accept(self, policy: Policy) -> None:
         """A target that can never work is a mistake of set-up, and is better met now than at the first trip."""

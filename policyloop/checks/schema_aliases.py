@@ -8,8 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from policyloop.checks.content import Json
-from policyloop.checks.schema_mismatches import resolve
-from policyloop.checks.schema_tree import nodes, rewritten
+from policyloop.checks.schema_tree import nodes, resolve, rewritten
 
 _MAX_CHARS = 64
 _REFUSED_CHARACTER = re.compile(r"[^a-zA-Z0-9_.-]")

@@ -5,7 +5,7 @@ from itertools import chain, repeat
 from typing import Any
 
 from policyloop.checks.schema_decimals import MARK, number_in
-from policyloop.checks.schema_mismatches import resolve
+from policyloop.checks.schema_tree import resolve
 
 
 def filled(value: Any, node: Any, root: dict[str, Any]) -> Any:

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import unquote
 
 import jsonschema_rs
 
+from policyloop.checks.schema_tree import part_at, resolve
 from policyloop.checks.violation import as_json, as_text
 
 Path = tuple[str | int, ...]
@@ -91,7 +91,7 @@ class Explainer:
             yield from self._deepen(self._choose(each)) if isinstance(each, _Alternatives) else [each]
 
     def _choose(self, among: _Alternatives) -> list[Finding]:
-        count = len(_follow(self.schema, among.place[:-1]).get(str(among.place[-1]), ()))
+        count = len(part_at(self.schema, among.place[:-1]).get(str(among.place[-1]), ()))
         branches = [self._shallow((*among.place, index), among.value, among.path) for index in range(count)]
         if not branches or not all(branches):
             return [Finding("not_allowed", among.path, "a value that fits exactly one of the alternatives")]
@@ -109,7 +109,7 @@ class Explainer:
         keyword = error.kind.name
         if keyword in ("anyOf", "oneOf"):
             return [_Alternatives("alternatives", path, place=tuple(error.schema_path), value=error.instance)]
-        node, detail = _follow(self.schema, error.schema_path[:-1]), error.kind.value
+        node, detail = part_at(self.schema, error.schema_path[:-1]), error.kind.value
         fields = node.get("properties", {})
         if keyword == "required":
             return [Finding("missing", (*path, detail), self._describe(fields.get(detail)) or "a value")]
@@ -182,18 +182,3 @@ def _either(descriptions: Iterable[str]) -> str:
 
 def _pointer(place: Path) -> str:
     return "/".join(("#", *(str(step).replace("~", "~0").replace("/", "~1") for step in place)))
-
-
-def _follow(schema: Any, steps: Iterable[str | int]) -> dict[str, Any]:
-    """The part of a schema at a path, or {}."""
-    try:
-        for step in steps:
-            schema = schema[int(step) if isinstance(schema, list) else str(step)]
-    except (LookupError, TypeError, ValueError):
-        return {}
-    return schema if isinstance(schema, dict) else {}
-
-
-def resolve(schema: dict[str, Any], ref: str) -> dict[str, Any]:
-    start, *steps = (step.replace("~1", "/").replace("~0", "~") for step in unquote(ref).split("/"))
-    return _follow(schema, steps) if start == "#" else {}

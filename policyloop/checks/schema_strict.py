@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from policyloop.checks.content import Json
-from policyloop.checks.schema_mismatches import Path, resolve
-from policyloop.checks.schema_tree import nodes
+from policyloop.checks.schema_mismatches import Path
+from policyloop.checks.schema_tree import nodes, resolve
 from policyloop.checks.violation import field_path
 
 # For all of a request's strict tools together.

@@ -1,10 +1,10 @@
 """Walks and rewrites the schemas within a JSON Schema."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
+from urllib.parse import unquote
 
 from policyloop.checks.content import Json
-from policyloop.checks.schema_mismatches import resolve
 
 # Keywords that hold a schema or a list of them, and those that hold schemas by name.
 _HOLDERS = {"items", "prefixItems", "additionalItems", "unevaluatedItems", "contains", "additionalProperties"}
@@ -61,3 +61,18 @@ def with_targets_in_defs(schema: Json) -> Json:
 
     kept = {keyword: value for keyword, value in schema.items() if keyword != "definitions"}
     return rewritten({**kept, "$defs": defs}, repoint) if moved else schema
+
+
+def part_at(schema: Any, steps: Iterable[str | int]) -> dict[str, Any]:
+    """The part of a schema at a path, or {}."""
+    try:
+        for step in steps:
+            schema = schema[int(step) if isinstance(schema, list) else str(step)]
+    except (LookupError, TypeError, ValueError):
+        return {}
+    return schema if isinstance(schema, dict) else {}
+
+
+def resolve(schema: dict[str, Any], ref: str) -> dict[str, Any]:
+    start, *steps = (step.replace("~1", "/").replace("~0", "~") for step in unquote(ref).split("/"))
+    return part_at(schema, steps) if start == "#" else {}

@@ -8,7 +8,8 @@ from policyloop.cli.common import Problem, counted, echo, output_format
 from policyloop.cli.tools import mcp_option, read_tools, tools_option
 from policyloop.tooling.lint.files import find_policies
 from policyloop.tooling.lint.output import FORMATS
-from policyloop.tooling.lint.policies import SILENCEABLE, lint
+from policyloop.tooling.lint.policies import lint
+from policyloop.tooling.lint.silencing import SILENCEABLE
 
 
 @click.command("lint")

@@ -11,7 +11,8 @@ import click
 from policyloop.cli.common import Problem, echo, echo_json, output_format
 from policyloop.cli.tools import effects_option, read_tools
 from policyloop.policy.layers import BUILTINS
-from policyloop.tooling.cases.suite import Result, Suite, junit
+from policyloop.tooling.cases.junit import junit
+from policyloop.tooling.cases.suite import Result, Suite
 
 
 @click.command("test")

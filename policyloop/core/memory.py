@@ -9,7 +9,7 @@ from policyloop.policy.variables import Effect, PastCall
 
 
 class Identity(Struct, frozen=True, omit_defaults=True):
-    """What makes two calls the same write. `writes.py` works it out."""
+    """What makes two calls the same write. `identity.py` works it out."""
 
     exact: list[str] = []  # two spellings of one call share at least one of these
     loose: str = ""  # a reworded call shares this too

@@ -6,10 +6,10 @@ from typing import Any
 from policyloop.cel.spelling import nearest
 from policyloop.checks.schema_defaults import filled
 from policyloop.checks.violation import Violation, as_json
-from policyloop.core import writes
 from policyloop.core.call import Call
 from policyloop.core.changes import Read
 from policyloop.core.events import CallAdded
+from policyloop.core.identity import fingerprint_of, identity_of
 from policyloop.core.rules import Evaluation
 from policyloop.policy import ToolPolicy
 from policyloop.policy.variables import ErrorFacts, ErrorKind
@@ -30,7 +30,7 @@ def read(ev: Evaluation, call_id: str, tool: str, written: Any, known_errors: Se
     if message:
         errors = [ErrorFacts("invalid_input", message=message)]
         call = described(ev, call_id, tool, written)
-        call.fingerprint = writes.fingerprint_of(ev, call, ev.setup.policy_of(tool))
+        call.fingerprint = fingerprint_of(ev, call, ev.setup.policy_of(tool))
     else:
         call, errors = understood(ev, call_id, tool, written)
     if known_errors and ev.setup.policy_of(tool).allow:
@@ -44,9 +44,9 @@ def understood(ev: Evaluation, call_id: str, tool: str, written: Any) -> tuple[C
     """A call with this input, and one error for each way in which it is invalid."""
     call, policy = described(ev, call_id, tool, written), ev.setup.policy_of(tool)
     errors = _validate(ev, call, policy)
-    call.fingerprint = writes.fingerprint_of(ev, call, policy)
+    call.fingerprint = fingerprint_of(ev, call, policy)
     if call.effect != "read" and not errors:
-        call.identity = writes.identity_of(ev, call, policy)
+        call.identity = identity_of(ev, call, policy)
     return call, errors
 
 

@@ -5,10 +5,11 @@ from msgspec.structs import replace
 from policyloop.checks.content import text_of
 from policyloop.checks.credentials import REDACTED
 from policyloop.checks.schema_defaults import filled
-from policyloop.core import reading, writes
+from policyloop.core import reading
 from policyloop.core.call import Answer, Call, CallStatus
 from policyloop.core.changes import Count, HearUser, Remember
 from policyloop.core.events import Recalled, Told, ToldStatus
+from policyloop.core.identity import fingerprint_of, identity_of
 from policyloop.core.memory import Past
 from policyloop.core.repeats import error_key
 from policyloop.core.results import facts_of
@@ -96,9 +97,9 @@ def _call(ev: Evaluation, told: Told, *, is_counted: bool) -> Call:
     is_compared = call.effect != "read" and told.status in ("ok", "unknown", "declined")
     if is_counted or is_compared:
         # A failure to evaluate the fingerprint was recorded when the call was made.
-        call.fingerprint = writes.fingerprint_of(Evaluation(ev.setup, ev.state, ev.at), call, policy)
+        call.fingerprint = fingerprint_of(Evaluation(ev.setup, ev.state, ev.at), call, policy)
     if is_compared:
-        call.identity = writes.identity_of(ev, call, policy)
+        call.identity = identity_of(ev, call, policy)
     call.labels = list(dict.fromkeys([*call.labels, *_labels(ev, call, told)]))
     return call
 

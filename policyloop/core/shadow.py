@@ -11,13 +11,14 @@ from typing import Any
 from msgspec.structs import replace
 
 from policyloop.checks.content import Json
-from policyloop.core import budget, events, reading, writes
+from policyloop.core import budget, events, reading
 from policyloop.core.apply import apply, apply_change
 from policyloop.core.call import Answer, Call
 from policyloop.core.changes import Ask, Change, Count, Govern, Label, Price, Read, Remember, Settle, Shadowed, Succeed
 from policyloop.core.decide import decide
 from policyloop.core.decision import Decision
 from policyloop.core.differences import differences, is_news
+from policyloop.core.identity import fingerprint_of, identity_of
 from policyloop.core.memory import Memory, Past
 from policyloop.core.results import facts_of
 from policyloop.core.rules import Evaluation
@@ -153,8 +154,8 @@ def _relabelled(ev: Evaluation, past: Past) -> Past:
     again = replace(past, labels=labels, effect="read" if past.is_server else policy.effect)
     again.is_likely_read = policy.is_likely_read
     if policy.once and again.has_effect:  # the one setting that looks a write up by the keys that it was given
-        call.fingerprint = writes.fingerprint_of(ev, call, policy)
-        again.identity = writes.identity_of(ev, call, policy)
+        call.fingerprint = fingerprint_of(ev, call, policy)
+        again.identity = identity_of(ev, call, policy)
     return again
 
 

@@ -1,19 +1,16 @@
 """Keeps a write from being made twice. Where it cannot tell whether two calls are the same, it holds the second."""
 
-import re
-from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from policyloop.cel import CelError
-from policyloop.checks.content import Json
 from policyloop.checks.credentials import REDACTED
-from policyloop.checks.fingerprint import digest, identifying, without_nulls
+from policyloop.checks.fingerprint import digest
 from policyloop.checks.schema_defaults import required_fields
 from policyloop.core.call import Call
+from policyloop.core.identity import KEY_CHARS, is_same
 from policyloop.core.memory import Claim, Identity, Past
 from policyloop.core.rules import Evaluation
 from policyloop.core.trust import said_by_people
-from policyloop.policy import ToolPolicy, Writes
+from policyloop.policy import ToolPolicy
 from policyloop.policy.model import snake_case
 
 _DOUBTED = "An identical call earlier may already have taken effect: its outcome is unknown."
@@ -22,11 +19,6 @@ _HOLDS_A_MARK = (
     f"Its input holds {REDACTED}, which stands for a value that is hidden from you, and could overwrite that value."
     " Leave the mark out: change only the other parts, or tell the user."
 )
-_KEY_CHARS = 24
-_PROSE = ("prose",)  # a tuple, so that no input can spell it
-_WORD = re.compile(r"[(\"'“]?[^\W\d_]+(?:['’-][^\W\d_]+)*[.,;:!?)\"'”]*")  # noqa: RUF001
-_CODE = re.compile(r"--?[A-Za-z]\S*|[=|<>*]+|&&|!=")  # a flag or an operator
-_UNSPACED = re.compile(r"[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]")  # scripts that put no space between words
 
 
 class Objection(NamedTuple):
@@ -38,76 +30,6 @@ class Objection(NamedTuple):
     remedy: str  # the line of policy that would allow the call
     hint: str
     earlier: Past | None = None  # a success whose result the model is given
-
-
-def identity_of(ev: Evaluation, call: Call, policy: ToolPolicy) -> Identity:
-    """Calls are the same if their inputs are, or their fingerprints, or what the tool would get, or their keys."""
-    signature = ev.setup.signature(call.tool)
-    values = call.input
-    if signature.parse:
-        with suppress(Exception):  # the tool's own validators may raise anything
-            values = signature.parse(call.given)
-    values = without_nulls(values)
-
-    rule = policy.fingerprint
-    has_own_fingerprint = bool(rule.only or rule.ignore or rule.key)
-
-    def key_of(value: Any) -> str:
-        # Most calls have only one spelling, whose digest is known already.
-        return call.fingerprint if not has_own_fingerprint and value == call.input else digest(call.tool, value)
-
-    keys = [call.fingerprint, key_of(identifying(values, rule))]
-    if has_own_fingerprint:
-        keys.append(digest(call.tool, call.input))  # which holds under any later policy
-    if policy.idempotency_key:
-        with suppress(CelError):
-            keys.append(digest(call.tool, "key", policy.idempotency_key.evaluate(ev.about_call(call))))
-
-    loose = ""
-    if not has_own_fingerprint:
-        schema = signature.schema.schema if signature.schema else {}
-        core = _identifying(values, schema, schema, ev.policy.writes)
-        if _identifies(core):
-            loose = key_of(core)[:_KEY_CHARS]
-    return Identity(list(dict.fromkeys(key[:_KEY_CHARS] for key in keys)), loose, ev.policy.revision)
-
-
-def _identifying(value: Any, node: Any, root: Json, settings: Writes) -> Any:
-    """A value without what a model may reword. Of an object that requires nothing, every field counts."""
-    if isinstance(value, str):
-        return _PROSE if _is_prose(value, settings.prose_words) else value
-    if not isinstance(value, dict | list):
-        return value
-    required, children = required_fields(value, node, root)
-    if isinstance(value, list):
-        return [_identifying(item, children.get(""), root, settings) for item in value]
-    fields = {
-        name: _identifying(item, children.get(name), root, settings)
-        for name, item in value.items()
-        if snake_case(name) not in settings.incidental_fields
-    }
-    needed = {name: item for name, item in fields.items() if name in required}
-    return needed if _identifies(needed) else fields
-
-
-def _identifies(core: Any) -> bool:
-    if isinstance(core, dict):
-        return any(map(_identifies, core.values()))
-    if isinstance(core, list):
-        return any(map(_identifies, core))
-    return core is not _PROSE
-
-
-def _is_prose(text: str, least: int) -> bool:
-    """Mostly plain words, unlike an id, an address on the web, a path or a command."""
-    start = text[:400]
-    if not start.isascii() and len(_UNSPACED.findall(start)) >= 3 * least:
-        return True
-    pieces = start.split()
-    if len(pieces) < least or any(map(_CODE.fullmatch, pieces)):
-        return False
-    words = sum(bool(_WORD.fullmatch(piece)) for piece in pieces)
-    return words >= max(least - 1, len(pieces) * 2 / 3)
 
 
 def objection(ev: Evaluation, call: Call, policy: ToolPolicy) -> Objection | None:
@@ -219,27 +141,6 @@ def holds_repeats(ev: Evaluation, policy: ToolPolicy) -> bool:
     return ev.run.scope != "calls" or is_chosen or ev.policy.mcp.stop_repeats
 
 
-def is_same(ev: Evaluation, call: Call, past: Past, policy: ToolPolicy, *, reworded: bool = False) -> bool:
-    ours, theirs = call.identity, past.identity
-    assert ours
-    if past.input == call.input:
-        return True
-    if theirs is None or theirs.revision != ours.revision:
-        earlier = Call(id=past.id, tool=past.tool, turn=0, written=past.input, given=past.input, input=past.input)
-        earlier.fingerprint = fingerprint_of(Evaluation(ev.setup, ev.state, ev.at), earlier, policy)
-        theirs = identity_of(ev, earlier, policy)
-    if not set(ours.exact).isdisjoint(theirs.exact):
-        return True
-    return reworded and bool(ours.loose) and ours.loose == theirs.loose
-
-
-def fingerprint_of(ev: Evaluation, call: Call, policy: ToolPolicy) -> str:
-    rule = policy.fingerprint
-    if rule.key:
-        return digest(call.tool, ev.value("fingerprint.key", rule.key, ev.about_call(call), call, call.input))
-    return digest(call.tool, identifying(call.input, rule))
-
-
 def claim_for(ev: Evaluation, call: Call, policy: ToolPolicy) -> Claim | None:
     """What to claim in the store before the write runs, if another branch of the chat could make it too."""
     if not ev.run.claims_writes or call.identity is None:
@@ -257,7 +158,7 @@ def claim_for(ev: Evaluation, call: Call, policy: ToolPolicy) -> Claim | None:
     if ev.state.is_kept_by_framework:
         # A framework may trim the history by which writes are counted. What it reruns has the same ids.
         parts += [ev.run.reply_key, call.id]
-    key = digest(*parts)[:_KEY_CHARS]
+    key = digest(*parts)[:KEY_CHARS]
     return Claim(key, ev.state.memory.claims.get(key, 0), only_in_doubt)
 
 
@@ -275,7 +176,7 @@ def idempotency_key_for(ev: Evaluation, call: Call, policy: ToolPolicy) -> str:
     for past in memory.open_keys if call.identity else ():
         if past.tool == call.tool and is_same(ev, call, past, policy, reworded=past.is_outage):
             return past.idempotency_key
-    return digest(ev.state.chat_id, call.fingerprint, memory.done.get(call.fingerprint[:_KEY_CHARS], 0))[:32]
+    return digest(ev.state.chat_id, call.fingerprint, memory.done.get(call.fingerprint[:KEY_CHARS], 0))[:32]
 
 
 def _line(tool: str, setting: str) -> str:

@@ -18,11 +18,12 @@ from policyloop.loop.family import PARENT, Parent
 from policyloop.loop.functions import CallContext
 from policyloop.loop.journal import Journal
 from policyloop.loop.limiter import Limiter
-from policyloop.loop.plain import copied, result_content
+from policyloop.loop.plain import copied
 from policyloop.loop.reporter import Reporter
 from policyloop.loop.runtime import Runtime
 from policyloop.loop.session import Session
-from policyloop.loop.workers import Slots
+from policyloop.loop.slots import Slots
+from policyloop.loop.values import result_content
 from policyloop.policy import ToolPolicy
 
 # How frameworks steer their own loops from inside a tool. By name, since none of them may be imported.

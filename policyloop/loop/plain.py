@@ -3,24 +3,19 @@
 import base64
 import json
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import msgspec
 from pydantic_core import to_jsonable_python
 
-from policyloop.checks.content import Content, Json, sendable
+from policyloop.checks.content import Json, sendable
 from policyloop.checks.schema import too_deep
 from policyloop.loop.keywords import check_keywords
-from policyloop.loop.values import value_text
-
-NO_OUTPUT = "(no output)"
 
 _NOT_JSON = ("timeout", "extra_headers", "extra_query", "extra_body")
 _REQUIRED = {"text": ("text",), "tool_use": ("id", "name"), "tool_result": ("tool_use_id",)}
 _MAX_REPLY_DEPTH = 200  # well short of what would stop a history from being encoded
-_TEXT_KEYS = {"type", "text", "cache_control", "citations"}
 
 
 def plain(value: Any) -> Any:
@@ -118,25 +113,3 @@ def as_sent(value: Any) -> Any:
 
 
 _encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=as_sent).encode
-
-
-def result_content(value: Any) -> Content:
-    """What a tool returned, as a result's content. The tool has done its work, so no value is refused."""
-    if isinstance(value, list | tuple) and value and all(map(_is_block, value)):
-        with suppress(Exception):  # then they are no blocks, and are shown as data
-            return [block for block in plain(value) if block["type"] != "text" or block["text"].strip()] or NO_OUTPUT
-    text = value if value is None or isinstance(value, str) else value_text(value)
-    return str.__str__(text) if text and not text.isspace() else NO_OUTPUT  # a subclass of str becomes plain
-
-
-def _is_block(item: Any) -> bool:
-    """Whether this is a content block, and not a record that merely has a `type`."""
-    if not isinstance(item, dict) or not isinstance(kind := item.get("type"), str):
-        return False
-    if kind == "text":
-        return isinstance(item.get("text"), str) and item.keys() <= _TEXT_KEYS
-    if kind in ("image", "document"):
-        return isinstance(item.get("source"), dict) and "type" in item["source"]
-    if kind == "search_result":
-        return {"source", "title"} <= item.keys() and isinstance(item.get("content"), list)
-    return kind == "tool_reference" and "tool_name" in item

@@ -36,8 +36,8 @@ from policyloop.loop.prices import Prices
 from policyloop.loop.reporter import Reporter, Tracer
 from policyloop.loop.runtime import Runtime, SyncRuntime
 from policyloop.loop.session import Session, new_state
+from policyloop.loop.slots import Slots
 from policyloop.loop.tools import Toolbox
-from policyloop.loop.workers import Slots
 from policyloop.policy import Policy, PolicyError
 from policyloop.store import Letter, Store, StoreError
 from policyloop.store.answers import findings_for

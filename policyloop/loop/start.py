@@ -1,32 +1,23 @@
-"""How a run begins: afresh, as a chat's next message, or from a letter or a pause."""
+"""How a run begins: afresh, or as a chat's next message."""
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
-from datetime import timedelta
-from functools import partial
 from typing import Any
 
 from policyloop.checks.content import Json, blocks_of, of_type, text_of
-from policyloop.checks.fingerprint import digest
 from policyloop.core import transcript
-from policyloop.core.accounts import OVER_QUOTA
-from policyloop.core.decision import PendingCall
-from policyloop.core.limit import UNITS
 from policyloop.core.state import State
-from policyloop.loop.keywords import carried_over, resumed_with
+from policyloop.loop.keywords import carried_over
 from policyloop.loop.output import Output, output_for
 from policyloop.loop.plain import plain, plain_messages, plain_request
 from policyloop.loop.runner import Host, Runner, Shared
 from policyloop.loop.runtime import Runtime
-from policyloop.loop.session import Session, new_state
+from policyloop.loop.session import new_state
 from policyloop.policy import Policy
-from policyloop.policy.shape import parse_duration
-from policyloop.store import AlreadyResumed, Letter, chats, check
-from policyloop.store.answers import Approval, Given, answers_to, given
+from policyloop.store import Letter, chats, check
 from policyloop.store.view import state_of
 
 Saved = Mapping[str, Any]  # an outcome's `state`
-Grant = Mapping[str, float | str | timedelta]
 
 
 @dataclass
@@ -37,15 +28,6 @@ class Start:
     begin: Callable[[], Awaitable[None]]
 
 
-@dataclass
-class Resumption:
-    """What the caller says on resuming a run."""
-
-    approvals: Mapping[str, Approval] | None = None
-    grant: Grant | None = None
-    adopt: bool = False
-
-
 def fresh(
     shared: Shared, policy: Policy, runtime: Runtime, host: Host, messages: Iterable[Any], previous: Saved | None
 ) -> Start:
@@ -54,7 +36,7 @@ def fresh(
     host.request = plain_request(host.request)
     if previous is None:
         return _next_run(Runner(shared, policy, runtime, host), told, output)
-    letter = _own_copy(previous)
+    letter = own_copy(previous)
     state = state_of(letter)
     _carry_over(host, state)
     runner = Runner(shared, policy, runtime, host, state)
@@ -93,7 +75,7 @@ def in_chat(
 
 def _next_run(runner: Runner, messages: list[Json], output: Any, *, is_whole: bool = False, key: str = "") -> Start:
     session = runner.session
-    _expect_output(runner, output)
+    expect_output(runner, output)
     known = set(session.state.call_ids) if is_whole else ()
     count = 0 if is_whole else len(session.state.messages)
     is_retry = not any(map(transcript.is_users_own, messages[-1:] if is_whole else messages))
@@ -119,7 +101,7 @@ def _next_run(runner: Runner, messages: list[Json], output: Any, *, is_whole: bo
     return Start(runner, begin)
 
 
-def _own_copy(saved: Saved) -> Letter:
+def own_copy(saved: Saved) -> Letter:
     """A run's state is made of a letter's values, and the caller must not see them change."""
     letter = check(saved)
     return {**letter, "messages": plain_messages(letter["messages"]), "pending": plain(letter["pending"])}
@@ -145,120 +127,7 @@ def _retells(told: list[Json], known: list[Json]) -> bool:
     return has_same_opening or not marks(told).isdisjoint(marks(known))
 
 
-def resumed(
-    shared: Shared,
-    policy: Policy,
-    runtime: Runtime,
-    host: Host,
-    saved: Saved,
-    resumption: Resumption,
-    loaded: chats.Loaded | None = None,
-) -> Start:
-    """`loaded` is the stored chat that the letter belongs to, whose journal the run then goes on with."""
-    letter = _own_copy(saved)
-    state = loaded.state if loaded and loaded.state else state_of(letter)
-    _check_resumable(letter, state, loaded)
-    if "messages" in host.request:
-        raise TypeError("resume takes no messages: to add one, pass the state to run as previous=")
-    output = host.request.pop("output", None)
-    host.request = resumed_with(letter["request"], letter["system"], plain_request(host.request))
-    host.context = {**letter["context"], **(host.context or {})}
-    answers = _answers(letter, resumption.approvals or {})
-    grant = {name: _amount(name, amount) for name, amount in (resumption.grant or {}).items()}
-    runner = Runner(shared, policy, runtime, host, state)
-    session = runner.session
-    if loaded:
-        runner.journal.continue_chat(loaded)
-    _keep_definitions(runner, letter)
-
-    _expect_output(runner, output, state.run.output_schema)
-
-    async def take_up() -> None:
-        await runner.require_price()
-        findings = await runner.findings()
-        if letter["status"] == "completed" and not findings:
-            raise _has_completed(letter, state)
-        if state.questions:
-            _add_recorded(answers, await runtime.blocking(lambda: answers_to(shared.store.database.read, letter["id"])))
-        is_waiting = session.is_waiting(answers)
-        if not is_waiting:
-            session.resume(runner.context, grant)
-            runner.configure()
-            for finding in findings:
-                session.record(finding)
-            _tell_answers(session, answers)
-            session.ready(has_grant=bool(grant))
-        if is_waiting or (session.is_over and not state.questions):
-            runner.conclude(letter)  # nothing has changed, so it stays unclaimed and can still be resumed
-            return
-        await runtime.blocking(partial(runner.journal.claim, letter, adopt=resumption.adopt))
-        if loaded:
-            await runtime.blocking(runner.journal.save)
-        runner.begin()
-
-    async def begin() -> None:
-        with runner.reporter.holding_back():  # of two who resume at once, only one may be heard to have approved
-            await take_up()
-        if runner.has_begun:
-            await runner.run_turn()
-
-    return Start(runner, begin)
-
-
-def _check_resumable(letter: Letter, state: State, loaded: chats.Loaded | None) -> None:
-    if loaded and loaded.is_busy:
-        raise AlreadyResumed(f"the chat {state.name!r} is being run by another worker")
-    if loaded and state.letter_id != letter["id"]:
-        raise AlreadyResumed(f"the chat {letter.get('chat')!r} has gone on since {letter['id']}")
-    if letter["status"] == "completed" and not letter["target"]:
-        raise _has_completed(letter, state)
-
-
-def _has_completed(letter: Letter, state: State) -> Exception:
-    advice = "settle its unknown write first" if letter["target"] else "to go on with it, pass its state as previous="
-    if state.run.resumed_from:
-        return AlreadyResumed(f"{letter['id']} was resumed already, and has completed: {advice}")
-    return ValueError(f"this run has completed: {advice}")
-
-
-def _answers(letter: Letter, approvals: Mapping[str, Approval]) -> dict[str, Given]:
-    questions = {call["id"]: call for call in letter["pending"]["calls"]} if letter["pending"] else {}
-    for call in questions.values():
-        if call["digest"].removesuffix(OVER_QUOTA) != digest(call["tool"], call["input"]):
-            raise ValueError(f"the waiting call {call['id']} was edited in the state: use Approve(input=...) for that")
-    for call_id in approvals.keys() - questions.keys():
-        raise ValueError(f"approvals names {call_id!r}, but the calls that wait are: {', '.join(questions) or 'none'}")
-    return {call_id: given(approval, f"approvals[{call_id!r}]") for call_id, approval in approvals.items()}
-
-
-def _add_recorded(answers: dict[str, Given], recorded: dict[str, Given]) -> None:
-    """An answer in the store came first, and its author was told that it stands."""
-    for call_id, first in recorded.items():
-        later = answers.get(call_id, first)
-        if later.approved != first.approved:
-            raise ValueError(f"{first.by or 'someone'} has answered otherwise for {call_id}, and that stands")
-        if later is first or later.input is None:
-            answers[call_id] = first
-
-
-def tell_answer(session: Session, question: PendingCall, answer: Given) -> None:
-    """Raises ValueError for an edited input that is invalid. That is the person's mistake, and not the model's."""
-    details = {"by": answer.by, "reason": answer.reason, "input": answer.input, "given_at": answer.at}
-    session.answered(question.id, answer.approved, question.digest, **details)
-    call = session.state.calls.get(question.id)
-    if call is None and answer.input is not None:
-        raise ValueError(f"{question.id} is about no call, so it has no input to edit")
-    if call and call.is_edited and call.error:
-        raise ValueError(f"the edited input of {call.id} does not fit {call.tool}. {call.error.message}")
-
-
-def _tell_answers(session: Session, answers: dict[str, Given]) -> None:
-    for question in session.state.questions:
-        if question.id in answers:
-            tell_answer(session, question, answers[question.id])
-
-
-def _expect_output(runner: Runner, kind: Any, schema: Json | None = None) -> None:
+def expect_output(runner: Runner, kind: Any, schema: Json | None = None) -> None:
     """A run that is resumed without its type is still held to the schema that it began with."""
     if kind is not None and (runner.request.get("output_config") or {}).get("format"):
         raise TypeError("give either output= or a format in output_config=, not both")
@@ -266,23 +135,3 @@ def _expect_output(runner: Runner, kind: Any, schema: Json | None = None) -> Non
         runner.session.output = output_for(kind)
     elif schema:
         runner.session.output = Output(schema)
-
-
-def _keep_definitions(runner: Runner, letter: Letter) -> None:
-    """Send the definitions exactly as before if they mean the same. Any other costs the run its thinking."""
-
-    def by_name(definitions: list[Json]) -> Json:
-        return {each.get("name") or each.get("mcp_server_name", ""): {**each, "strict": None} for each in definitions}
-
-    if by_name(runner.toolbox.definitions) == by_name(letter["tools"]):
-        runner.toolbox.definitions[:] = letter["tools"]
-
-
-def _amount(name: str, amount: float | str | timedelta) -> float:
-    if name not in UNITS:
-        raise ValueError(f"grant names {name!r}, which is not one of {', '.join(UNITS)}")
-    if name == "max_duration" and isinstance(amount, str | timedelta):
-        return amount.total_seconds() if isinstance(amount, timedelta) else parse_duration(amount)
-    if not isinstance(amount, int | float) or not 0 <= amount < float("inf"):
-        raise ValueError(f"grant[{name!r}] must be a number of {UNITS[name]} to add, not {amount!r}")
-    return amount

@@ -14,12 +14,13 @@ from policyloop.checks.content import Json, blocks_of
 from policyloop.core.call import Call
 from policyloop.core.decision import Decision, PendingCall
 from policyloop.loop.outcome import Outcome
-from policyloop.loop.plain import as_sent, checked_reply, copied, plain, result_content, user_messages
+from policyloop.loop.plain import as_sent, checked_reply, copied, plain, user_messages
+from policyloop.loop.resume import tell_answer
 from policyloop.loop.runner import Host, Runner, Shared
 from policyloop.loop.runtime import drive
 from policyloop.loop.session import Session
-from policyloop.loop.start import tell_answer
 from policyloop.loop.steps import Steps
+from policyloop.loop.values import result_content
 from policyloop.policy import Policy
 from policyloop.store import chats
 from policyloop.store.answers import Approval, given

@@ -16,8 +16,8 @@ from policyloop.core.setup import Signature
 from policyloop.loop.declaration import check_effect, declared
 from policyloop.loop.definitions import as_strict, check_strict_limits, compiled
 from policyloop.loop.functions import CallContext, call_violations, function_of
-from policyloop.loop.plain import plain, result_content
-from policyloop.loop.values import afirst_items, first_items
+from policyloop.loop.plain import plain
+from policyloop.loop.values import afirst_items, first_items, result_content
 from policyloop.policy import Policy, PolicyError
 from policyloop.policy.variables import Effect
 

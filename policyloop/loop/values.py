@@ -1,4 +1,4 @@
-"""Turns what a tool returns into text for the model: all of its data, or a note that names what could not be shown.
+"""Turns what a tool returns into a result's content: all of its data, or a note that names what could not be shown.
 
 The tool has done its work, so nothing here raises. Libraries are known by their names, since none may be imported.
 """
@@ -21,6 +21,9 @@ from uuid import UUID
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
+from policyloop.checks.content import Content
+from policyloop.loop.plain import plain
+
 MAX_LAZY_ITEMS = 1_000_000  # of an iterable in a result, which may have no end
 
 _SCALARS = {str, int, bool, type(None)}
@@ -28,6 +31,8 @@ _COMMON = {date, datetime, Decimal, UUID}  # taken first, for speed
 _TEXTS = ("collections.UserString", "django.Promise", "django.File")  # iterable, and yet each stands for a text
 # Methods that give all of a value's data: those of polars, Arrow and PyTorch, and those that users write.
 _EXPORTS = ("to_dicts", "to_pylist", "tolist", "to_list", "to_dict", "as_dict")
+NO_OUTPUT = "(no output)"
+_TEXT_KEYS = {"type", "text", "cache_control", "citations"}
 
 
 def value_text(value: Any) -> str:
@@ -244,3 +249,25 @@ def _not_shown(value: Any, error: Exception | None = None) -> str:
         f"(Not shown: a value of type {type(value).__name__}, since {why}. The call itself succeeded."
         " The tool must return plain data in its place.)"
     )
+
+
+def result_content(value: Any) -> Content:
+    """What a tool returned, as a result's content. The tool has done its work, so no value is refused."""
+    if isinstance(value, list | tuple) and value and all(map(_is_block, value)):
+        with suppress(Exception):  # then they are no blocks, and are shown as data
+            return [block for block in plain(value) if block["type"] != "text" or block["text"].strip()] or NO_OUTPUT
+    text = value if value is None or isinstance(value, str) else value_text(value)
+    return str.__str__(text) if text and not text.isspace() else NO_OUTPUT  # a subclass of str becomes plain
+
+
+def _is_block(item: Any) -> bool:
+    """Whether this is a content block, and not a record that merely has a `type`."""
+    if not isinstance(item, dict) or not isinstance(kind := item.get("type"), str):
+        return False
+    if kind == "text":
+        return isinstance(item.get("text"), str) and item.keys() <= _TEXT_KEYS
+    if kind in ("image", "document"):
+        return isinstance(item.get("source"), dict) and "type" in item["source"]
+    if kind == "search_result":
+        return {"source", "title"} <= item.keys() and isinstance(item.get("content"), list)
+    return kind == "tool_reference" and "tool_name" in item

@@ -11,7 +11,7 @@ import pytest
 
 from policyloop import ToolError
 from policyloop.integrations.mcp import mcp_tools
-from policyloop.integrations.mcp.client import content_of
+from policyloop.integrations.mcp.translation import content_of
 from policyloop.testing import ScriptedModel, call
 from tests.support.proxy import (
     BARE,

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from policyloop.policy.shape import POLICY_FILE
-from policyloop.tooling.lint.policies import SILENCEABLE
+from policyloop.tooling.lint.silencing import SILENCEABLE
 
 DOCS = Path(__file__).parents[2] / "docs"
 

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 from policyloop.cli import main
 from policyloop.policy import PolicyError, load
-from policyloop.tooling.lint.policies import SILENCEABLE
+from policyloop.tooling.lint.silencing import SILENCEABLE
 
 CASES = sorted(Path(__file__).with_name("lint_cases").glob("*.txt"))
 SAVED_AS = {

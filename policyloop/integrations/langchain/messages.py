@@ -12,7 +12,7 @@ from policyloop.integrations.frameworks import messages as neutral
 from policyloop.integrations.frameworks.marks import KEY, VERSION
 from policyloop.integrations.frameworks.messages import Item, Reply, Result, Said, Use
 from policyloop.integrations.frameworks.run import Edit
-from policyloop.loop.plain import result_content
+from policyloop.loop.values import result_content
 
 _CACHE_WRITES = ("cache_creation", "ephemeral_5m_input_tokens", "ephemeral_1h_input_tokens")
 _STOP_REASON_KEYS = ("stop_reason", "finish_reason", "stopReason", "done_reason")

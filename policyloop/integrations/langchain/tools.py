@@ -18,8 +18,8 @@ from policyloop.integrations.frameworks.values import redacted
 from policyloop.integrations.langchain.callbacks import original_errors
 from policyloop.integrations.langchain.messages import answer_in, as_content, content_of, set_mark
 from policyloop.loop.functions import violations_in
-from policyloop.loop.plain import result_content
 from policyloop.loop.tools import Tool, allows_server_tool
+from policyloop.loop.values import result_content
 from policyloop.policy import Policy
 from policyloop.session import WITHHELD, Call, Session
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from policyloop.checks.content import Json
 from policyloop.checks.fault import ToolError
-from policyloop.integrations.mcp.client import effect_of, listed
+from policyloop.integrations.mcp.translation import effect_of, listed
 from policyloop.integrations.mcp.upstream import Link, Upstream, modern_meta
 from policyloop.loop.tools import Tool, declared_tools
 from policyloop.policy.mcp_requests import PROMPTS, RESOURCES

@@ -1,16 +1,14 @@
-"""The client of an MCP server: how to reach it, and what its tools, results and failures mean."""
+"""The client of an MCP server: how to reach it, and what a failure to reach it means."""
 
 import asyncio
-import hashlib
-import json
 import logging
 import os
 import re
 import shlex
 import sys
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager
 from typing import Any, Generic, TypeVar
 from urllib.parse import urlsplit
 
@@ -18,17 +16,16 @@ import httpx2
 from pydantic import ValidationError
 
 from policyloop.checks.classify import classify
-from policyloop.checks.content import Json, text_of
+from policyloop.checks.content import Json
 from policyloop.checks.errors.common import attribute
-from policyloop.checks.fault import ReportedError, ToolError
+from policyloop.checks.fault import ToolError
 from policyloop.checks.scrub import secret_values
-from policyloop.policy.variables import Effect
 
 try:
     from mcp import MCPError, StdioServerParameters, stdio_client
     from mcp.client.streamable_http import streamable_http_client
     from mcp.shared.exceptions import SessionNotFoundError
-    from mcp.types import CONNECTION_CLOSED, PARSE_ERROR, REQUEST_TIMEOUT
+    from mcp.types import PARSE_ERROR
 except ImportError as error:
     raise ImportError("MCP needs the mcp package: pip install 'policyloop[mcp]'") from error
 
@@ -39,11 +36,7 @@ Server = Address | Sequence[str]
 
 START_SECONDS = 120  # `npx` and `uvx` may have a download to do
 NOTICE_SECONDS = 5
-MAX_PAGES = 1000
 _MAX_EVENT_BYTES = 64 * 2**20
-# All that a server on the Python SDK says when its tool has raised an exception that it did not expect.
-_CRASHED = re.compile(r"(Error executing tool [^\s:]+: )*Error executing tool [^\s:]+")
-_IMAGES = ("image/jpeg", "image/png", "image/gif", "image/webp")
 
 
 def _without_the_line(record: logging.LogRecord) -> bool:
@@ -213,86 +206,3 @@ def _cause(error: BaseException) -> BaseException:
     if cause and (is_of_the_post or isinstance(error, _Refused) or isinstance(cause, _Refused)):
         return _cause(cause)
     return error
-
-
-async def listed(page_at: Callable[[str | None], Awaitable[Json]]) -> dict[str, Json]:
-    """A server's tools, by the names that a policy knows them by."""
-    tools = await _all_pages(page_at)
-    return {plain: tools[name] for name, plain in policy_names(tools).items()}
-
-
-def policy_names(names: Collection[str]) -> dict[str, str]:
-    """For each of a server's names, one that the Messages API accepts. One that it accepts already is never changed."""
-    named: dict[str, str] = {}
-    for name in sorted(names):
-        plain = re.sub(r"[^a-zA-Z0-9_-]", "_", name)
-        if not 0 < len(plain) <= 64 or (plain != name and (plain in names or plain in named)):
-            plain = f"{plain[:55]}_{hashlib.sha256(name.encode()).hexdigest()[:8]}"
-        named[plain] = name
-    return {name: plain for plain, name in named.items()}
-
-
-async def _all_pages(page_at: Callable[[str | None], Awaitable[Json]]) -> dict[str, Json]:
-    """An empty cursor is a cursor. Some servers mean the end by it: asked, they refuse it or have nothing new."""
-    tools: dict[str, Json] = {}
-    cursor = None
-    for _ in range(MAX_PAGES):
-        try:
-            page = await page_at(cursor)
-        except MCPError as error:
-            if cursor == "" and error.code not in (CONNECTION_CLOSED, REQUEST_TIMEOUT):
-                return tools
-            raise
-        if cursor == "" and all(tool["name"] in tools for tool in page["tools"]):
-            return tools
-        tools.update((tool["name"], tool) for tool in page["tools"])
-        cursor = page.get("nextCursor")
-        if cursor is None:
-            return tools
-    raise ToolError(f"The MCP server's list of tools has more than {MAX_PAGES} pages.")
-
-
-def effect_of(tool: Json) -> Effect | None:
-    hints = tool.get("annotations") or {}
-    return (
-        "read" if hints.get("readOnlyHint") is True else "idempotent" if hints.get("idempotentHint") is True else None
-    )
-
-
-def content_of(result: Json) -> list[Json]:
-    """A result as blocks that the Messages API takes. One that is flagged as an error is raised."""
-    blocks = [_block(each) for each in result.get("content") or ()]
-    if (structured := result.get("structuredContent")) is not None and not _repeats(structured, blocks):
-        blocks.append(_text(json.dumps(structured, ensure_ascii=False)))
-    if result.get("isError"):
-        text = text_of(blocks).strip()
-        outcome_unknown = True if _CRASHED.fullmatch(text) else None
-        raise ReportedError(text or "The tool reported an error, and gave no reason.", outcome_unknown=outcome_unknown)
-    return blocks or [_text("")]
-
-
-def _block(block: Json) -> Json:
-    part = block["resource"] if block["type"] == "resource" else block
-    media, data = part.get("mimeType"), part.get("data") or part.get("blob")
-    if "text" in part:
-        return _text(part["text"])
-    if data and media in _IMAGES:
-        return {"type": "image", "source": {"type": "base64", "media_type": media, "data": data}}
-    if data:
-        return _text(f"[{media or 'Binary'} content of {len(data) * 3 // 4:,} bytes, which cannot be shown]")
-    return _text(json.dumps(block, ensure_ascii=False))  # such as a link to a resource
-
-
-def _repeats(structured: Any, blocks: list[Json]) -> bool:
-    """Servers are asked to send structured content as text too, and the SDKs wrap a bare value as `result`."""
-    texts = [block["text"] for block in blocks if block["type"] == "text"]
-    values = []
-    for text in texts:
-        with suppress(ValueError, RecursionError):
-            values.append(json.loads(text))
-    bare = structured["result"] if isinstance(structured, dict) and structured.keys() == {"result"} else structured
-    return bool(texts) and (structured in values or bare in (*values, *texts, values, texts))
-
-
-def _text(text: str) -> Json:
-    return {"type": "text", "text": text}

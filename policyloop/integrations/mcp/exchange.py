@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from policyloop.checks.content import Content, Json, is_blank, of_type
-from policyloop.integrations.mcp.client import content_of
 from policyloop.integrations.mcp.results import TOOL_CALL, as_tool_result
+from policyloop.integrations.mcp.translation import content_of
 from policyloop.integrations.mcp.upstream import Link, Upstream
 from policyloop.loop.functions import CallContext
 

@@ -4,7 +4,7 @@ from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 from policyloop.checks.content import Json
-from policyloop.integrations.mcp.client import policy_names
+from policyloop.integrations.mcp.translation import policy_names
 from policyloop.policy import Policy
 from policyloop.policy.mcp_requests import PROMPTS, RESOURCES, may_change_result, needs_result
 

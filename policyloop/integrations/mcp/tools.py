@@ -10,16 +10,8 @@ from typing import Any, TypeVar
 
 from policyloop.checks.content import Content, Json, text_of
 from policyloop.checks.fault import ToolError
-from policyloop.integrations.mcp.client import (
-    START_SECONDS,
-    Connection,
-    Server,
-    address_of,
-    content_of,
-    effect_of,
-    listed,
-    transport,
-)
+from policyloop.integrations.mcp.client import START_SECONDS, Connection, Server, address_of, transport
+from policyloop.integrations.mcp.translation import content_of, effect_of, listed
 from policyloop.loop.functions import CallContext
 from policyloop.loop.tools import Tool
 

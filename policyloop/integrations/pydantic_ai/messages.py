@@ -12,7 +12,7 @@ from policyloop.integrations.frameworks.marks import KEY, VERSION
 from policyloop.integrations.frameworks.messages import Item, Reply, Result, Said, Use
 from policyloop.integrations.frameworks.run import Edit
 from policyloop.integrations.frameworks.values import like
-from policyloop.loop.plain import result_content
+from policyloop.loop.values import result_content
 from policyloop.session import PendingCall, events
 
 SPEAKS = "speaks"  # in a mark: the tool added a part that looks like a user's prompt

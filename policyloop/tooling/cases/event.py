@@ -1,7 +1,7 @@
 """Puts one event to a policy, in a run that is as its case describes."""
 
 from policyloop.checks.content import Json, blocks_of, of_type
-from policyloop.loop.plain import result_content
+from policyloop.loop.values import result_content
 from policyloop.policy.variables import Repeats
 from policyloop.session import Charge, Decision, events
 from policyloop.tooling.cases.quotas import CaseQuotas

@@ -6,7 +6,7 @@ from dataclasses import replace
 from policyloop.checks.classify import classify
 from policyloop.checks.content import Content, Json, of_type, text_of
 from policyloop.checks.fault import Fault, ReportedError, ToolError
-from policyloop.loop.plain import result_content
+from policyloop.loop.values import result_content
 from policyloop.session import Call, Session
 
 

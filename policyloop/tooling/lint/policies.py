@@ -4,55 +4,26 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
-from functools import lru_cache
 
-from policyloop.checks.scrub import find_credential
-from policyloop.policy import Finding, Policy, PolicyError, RetryClass, positions
+from policyloop.policy import Finding, Policy, PolicyError, RetryClass
 from policyloop.policy.draft import Draft
 from policyloop.policy.findings import in_order
 from policyloop.policy.layers import DEFAULT, Layers, baselines
 from policyloop.policy.loader import assemble
-from policyloop.policy.source import Place, Source
+from policyloop.policy.source import Place
 from policyloop.policy.targets import SECRET
 from policyloop.tooling.known_tools import KnownTools
+from policyloop.tooling.lint.credentials import credential_findings, without_credentials
 from policyloop.tooling.lint.labels import labels_given, unknown_labels
 from policyloop.tooling.lint.names import unknown_tools
 from policyloop.tooling.lint.rules import dead_rules
 from policyloop.tooling.lint.settings import idle_settings, server_tool_findings
+from policyloop.tooling.lint.silencing import unsilenced
 from policyloop.tooling.lint.texts import text_findings
 from policyloop.tooling.lint.tools import tool_findings
 
-# What only lint reports. An error that keeps a policy from loading cannot be silenced.
-SILENCEABLE = (
-    "backspace",
-    "bad-argument",
-    "bad-target",
-    "credential",
-    "idle-setting",
-    "impossible-input",
-    "impossible-text",
-    "never-matches",
-    "regex-as-text",
-    "retries-exceed-duration",
-    "server-tool",
-    "shadowed-rule",
-    "strict-schema",
-    "undeclared-effect",
-    "unguarded-field",
-    "unknown-input-field",
-    "unknown-label",
-    "unknown-tool",
-    "unused-hint",
-    "unused-param",
-    "unused-redaction",
-    "unused-retry-class",
-)
-
 _ANY_SECRET = "A" * 32
 _VARIABLE_LOGIN = re.compile(r"://[^/@]*\$\{[^/@]*@")
-_IGNORE = re.compile(r"policyloop:\s*ignore(-file)?\[([^]]*)\]", re.IGNORECASE)
-# A key such as `api_key` or `expired-token` holds no secret if its value is a table, a bool or a sentence.
-_NO_SECRET_ASSIGNED = re.compile(r"""=(?= *(?:[{[]|true\b|false\b|"[^" ]++ [^" ]++ |'[^' ]++ [^' ]++ ))""")
 
 
 def lint(
@@ -85,8 +56,8 @@ def lint(
         for layer in draft.layers:
             if layer.source.file == path or not layer.source.file.startswith("builtin:"):
                 own = [finding for finding in extra if finding.file == layer.source.file]
-                findings += _unsilenced([*own, *_credentials(layer.source)], layer.source, ignore)
-    return in_order(map(_without_credentials, findings))
+                findings += unsilenced([*own, *credential_findings(layer.source)], layer.source, ignore)
+    return in_order(map(without_credentials, findings))
 
 
 def _locked(draft: Draft) -> set[str]:
@@ -164,44 +135,3 @@ def _waits(retry: RetryClass) -> float:
     growing = min(retry.max_attempts - 1, 64)
     waits = [min(retry.initial_backoff * 2.0**attempt, retry.max_backoff) for attempt in range(growing)]
     return sum(waits) + (retry.max_attempts - 1 - growing) * max(waits, default=0)
-
-
-def _credentials(source: Source) -> Iterator[Finding]:
-    for line in re.finditer(".+", source.text):
-        if span := _credential(line[0]):
-            place = positions.Span(line.start() + span[0], line.start() + span[1])
-            help = 'revoke it if it is real; a target\'s url can take it from "${VAR}"'
-            yield source.finding(place, "credential", "a credential is written into the file", help, "warning")
-
-
-@lru_cache(maxsize=8)
-def _credential(line: str) -> tuple[int, int] | None:
-    """The place of a line's credential or, if it has several, all from the first on."""
-    line = _NO_SECRET_ASSIGNED.sub(" ", line)
-    span = find_credential(line)
-    return (span[0], len(line)) if span and find_credential(line[span[1] :]) else span
-
-
-def _without_credentials(finding: Finding) -> Finding:
-    """Lint's output goes to CI logs, which more people read than the file."""
-
-    def hidden(text: str) -> str:
-        start, end = _credential(text) or (0, 0)
-        return text[:start] + "*" * (end - start) + text[end:]
-
-    return replace(finding, text=hidden(finding.text), message=hidden(finding.message))
-
-
-def _unsilenced(findings: list[Finding], source: Source, ignore: Collection[str]) -> Iterator[Finding]:
-    """A comment silences the line that it ends or, if it stands alone, the next, and any value that starts there."""
-    silenced: set[tuple[str, int | None]] = {(name, None) for name in ignore}
-    comments = [comment for comment in positions.comments(source.text) if findings and _IGNORE.search(comment[0])]
-    spans = source.entries.values() if comments else ()
-    last_line = dict(sorted((source.line_of(key.start), source.line_of(value.end)) for key, value in spans))
-    for comment in comments:
-        alone = not source.text[source.text.rfind("\n", 0, comment.start()) + 1 : comment.start()].strip()
-        first = source.line_of(comment.start()) + alone
-        for whole_file, names in _IGNORE.findall(comment[0].lower()):
-            lines = [None] if whole_file else range(first, last_line.get(first, first) + 1)
-            silenced |= {(name.strip(), line) for name in names.split(",") for line in lines}
-    return (finding for finding in findings if not silenced & {(finding.name, None), (finding.name, finding.line)})
