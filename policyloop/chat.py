@@ -64,7 +64,7 @@ class Chat:
         finally:
             if not task.done():
                 task.cancel()
-                await asyncio.wait([task])
+                await AsyncRuntime(self._shared.clock).to_the_end(asyncio.wait([task]))
 
     def resume(self, client: Any, *, tools: Iterable[Any], **options: Any) -> Outcome:
         """Go on with the chat's paused or stopped run. It takes the keywords of `Engine.resume`."""

@@ -159,7 +159,9 @@ def _judged(ev: Evaluation, call: Call) -> tuple[Rewritten, Verdict | None]:
 def _is_edit_rewritten(ev: Evaluation, rewritten: Rewritten, policy: ToolPolicy) -> bool:
     """A person edits an input that has been rewritten. A clamp can apply to it again, but a prefix would double."""
     call = rewritten.call
-    if not (call.is_edited and rewritten.matches) or (call.answer and call.answer.digest == call.digest):
+    if not (call.is_edited and rewritten.matches) or call.may_pass_quotas:
+        return False
+    if call.answer and call.answer.digest == call.digest:
         return False
     return bool(rewrite(ev, replace(call, written=call.given), policy).matches)
 

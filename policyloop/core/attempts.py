@@ -116,10 +116,10 @@ def _is_failure(ev: Evaluation, call: Call, policy: ToolPolicy, bindings: Bindin
 
 def _doubted(ev: Evaluation, call: Call, error: ErrorFacts) -> ErrorFacts:
     """A write that returns its failure is judged by its words, like one that raises it."""
-    worded = read_wording(error.message, ev.policy.errors) if call.effect == "write" else None
-    if worded is None or not _is_unknown(ev, call, worded.kind):
+    worded = read_wording(error.message, ev.policy.errors) if call.effect != "read" else None
+    if worded is None:
         return error
-    return replace(error, kind=worded.kind, outcome_unknown=True)
+    return replace(error, kind=worded.kind, outcome_unknown=_is_unknown(ev, call, worded.kind))
 
 
 def _is_unknown(ev: Evaluation, call: Call, kind: ErrorKind) -> bool:

@@ -119,7 +119,7 @@ class Call(Struct, kw_only=True, omit_defaults=True):
     def keeps_claim(self) -> bool:
         if self.claim is None:
             return False
-        return self.is_unknown or (self.status == "ok" and not self.claim.only_in_doubt)
+        return self.is_unknown or self.status == "running" or (self.status == "ok" and not self.claim.only_in_doubt)
 
     def use(self) -> Json:
         return {"type": "tool_use", "id": self.id, "name": self.tool, "input": self.written}

@@ -24,12 +24,13 @@ class _Event(Struct, frozen=True, tag=True, omit_defaults=True):
 
 
 class Configured(_Event, frozen=True):
-    """What is sent with each request from now on, and the effects that the tools' code declares."""
+    """What is sent with each request from now on, and what the tools' code declares."""
 
     request: Json
     system: Any
     tools: list[Json]
     effects: dict[str, Effect]
+    keyed_tools: list[str] = []
 
 
 class RunStarted(_Event, frozen=True):

@@ -110,3 +110,25 @@ def fingerprint_of(ev: Evaluation, call: Call, policy: ToolPolicy) -> str:
     if rule.key:
         return digest(call.tool, ev.value("fingerprint.key", rule.key, ev.about_call(call), call, call.input))
     return digest(call.tool, identifying(call.input, rule))
+
+
+def differs_only_in_asides(ev: Evaluation, call: Call, past: Past) -> bool:
+    """Whether all that has changed is optional, and named like a note."""
+    signature = ev.setup.signature(call.tool)
+    schema = signature.schema.schema if signature.schema else {}
+    ours = _without_asides(without_nulls(call.input), schema, schema, ev.policy.writes)
+    theirs = _without_asides(without_nulls(past.input), schema, schema, ev.policy.writes)
+    return bool(ours == theirs)
+
+
+def _without_asides(value: Any, node: Any, root: Json, settings: Writes) -> Any:
+    if not isinstance(value, dict | list):
+        return value
+    required, children = required_fields(value, node, root)
+    if isinstance(value, list):
+        return [_without_asides(item, children.get(""), root, settings) for item in value]
+    return {
+        name: _without_asides(item, children.get(name), root, settings)
+        for name, item in value.items()
+        if name in required or snake_case(name) not in settings.incidental_fields
+    }

@@ -79,7 +79,9 @@ def _finish(ev: Evaluation, reason: str, text: str, output_problem: str) -> None
         if not _correct(ev, "model.invalid_output", why, None):
             ev.decide("trip", "model.invalid_output", f"The answer is not of the type asked for.\n{output_problem}")
         return
-    if not text.strip() and reason == "end_turn" and ev.turn > 1:
+    # A run that has done nothing yet is simply made again by its caller. A stored chat has spent the message's key.
+    needs_words = ev.turn > 1 or (ev.run.scope == "loop" and bool(ev.state.name))
+    if not text.strip() and reason == "end_turn" and needs_words:
         why = "The model's last reply was empty."
         if not ev.run.corrections and _correct(ev, "model.empty_reply", why, ev.policy.hints["empty-reply"]):
             return

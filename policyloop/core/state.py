@@ -120,6 +120,7 @@ class State(Struct, kw_only=True, omit_defaults=True):
     system: Any = None
     tools: list[Json] = []
     effects: dict[str, Effect] = {}
+    keyed_tools: list[str] = []  # those whose code takes an idempotency key
     keys: set[str] = set()  # of the messages that have begun a run
     memory: Memory = field(default_factory=Memory)
     run: Run = field(default_factory=Run)
@@ -136,6 +137,12 @@ class State(Struct, kw_only=True, omit_defaults=True):
     def is_kept_by_framework(self) -> bool:
         """Whether the state is rebuilt from a framework's history. A stepwise session's is in the store."""
         return self.run.scope == "framework" and not self.name
+
+    @property
+    def is_safely_over(self) -> bool:
+        """Whether a stored chat has its answer or its question, so that an interruption now takes nothing away."""
+        ending = self.run.ending
+        return bool(self.name and ending and ending.action in ("complete", "ask") and not self.running_calls())
 
     def seconds_at(self, at: float) -> float:
         """How long the run has taken by then. Time that is the user's does not count."""

@@ -4,14 +4,12 @@ from typing import NamedTuple
 
 from policyloop.checks.credentials import REDACTED
 from policyloop.checks.fingerprint import digest
-from policyloop.checks.schema_defaults import required_fields
 from policyloop.core.call import Call
-from policyloop.core.identity import KEY_CHARS, is_same
+from policyloop.core.identity import KEY_CHARS, differs_only_in_asides, is_same
 from policyloop.core.memory import Claim, Identity, Past
 from policyloop.core.rules import Evaluation
 from policyloop.core.trust import said_by_people
 from policyloop.policy import ToolPolicy
-from policyloop.policy.model import snake_case
 
 _DOUBTED = "An identical call earlier may already have taken effect: its outcome is unknown."
 _REWORDED = "An earlier call with the same identifying fields may already have taken effect: its outcome is unknown."
@@ -72,7 +70,7 @@ def _unknown(ev: Evaluation, call: Call, policy: ToolPolicy) -> Objection | None
         if is_same(ev, call, past, policy):
             return Objection(policy.on_unknown, "engine.unknown_write", _DOUBTED, remedy, "outcome-unknown")
         # After any other failure, other words in a required field may be the model's correction.
-        may_be_reworded = past.is_outage or _differs_only_in_asides(ev, call, past)
+        may_be_reworded = past.is_outage or differs_only_in_asides(ev, call, past)
         if may_be_reworded and is_same(ev, call, past, policy, reworded=True):
             return Objection(policy.on_unknown, "engine.unknown_write", _REWORDED, remedy, "outcome-unknown")
 
@@ -83,15 +81,6 @@ def _unknown(ev: Evaluation, call: Call, policy: ToolPolicy) -> Objection | None
         return None
     message = f"This tool's last {len(outages)} calls may or may not have taken effect, so it is closed for now."
     return Objection(policy.on_unknown, "engine.tool_closed", message, remedy, "tool-closed")
-
-
-def _differs_only_in_asides(ev: Evaluation, call: Call, past: Past) -> bool:
-    """Whether all that has changed is optional, and named like a note."""
-    signature = ev.setup.signature(call.tool)
-    schema = signature.schema.schema if signature.schema else {}
-    required, _ = required_fields(call.input, schema, schema)
-    changed = [name for name in call.input | past.input if call.input.get(name) != past.input.get(name)]
-    return all(name not in required and snake_case(name) in ev.policy.writes.incidental_fields for name in changed)
 
 
 def _has_lapsed(ev: Evaluation, past: Past) -> bool:
@@ -113,9 +102,7 @@ def _repeated(ev: Evaluation, call: Call, policy: ToolPolicy) -> Objection | Non
         twin = next((past for past in earlier if is_same(ev, call, past, policy, reworded=True)), None)
         message = "It may succeed only once in a chat, and it has. Tell the user that it is done already."
         return Objection("refuse", "tools.once", message, _line(call.tool, "once = false"), "", twin)
-    # A key of ours changes once its call has succeeded, so it cannot make the repeat harmless.
-    gets_new_key = ev.setup.signature(call.tool).wants_key and not policy.idempotency_key
-    if (call.effect == "idempotent" and not gets_new_key) or call.is_likely_read or policy.on_repeat == "allow":
+    if _may_repeat(ev, call, policy) or policy.on_repeat == "allow":
         return None
 
     remedy = _line(call.tool, 'on_repeat = "allow"')
@@ -133,6 +120,12 @@ def _repeated(ev: Evaluation, call: Call, policy: ToolPolicy) -> Objection | Non
     return None
 
 
+def _may_repeat(ev: Evaluation, call: Call, policy: ToolPolicy) -> bool:
+    """Whether the call's effect makes a repeat harmless. A key of ours does not, since it changes after a success."""
+    gets_new_key = call.tool in ev.state.keyed_tools and not policy.idempotency_key
+    return call.is_likely_read or (call.effect == "idempotent" and not gets_new_key)
+
+
 def holds_repeats(ev: Evaluation, policy: ToolPolicy) -> bool:
     if policy.on_repeat == "allow":
         return False
@@ -145,7 +138,7 @@ def claim_for(ev: Evaluation, call: Call, policy: ToolPolicy) -> Claim | None:
     """What to claim in the store before the write runs, if another branch of the chat could make it too."""
     if not ev.run.claims_writes or call.identity is None:
         return None
-    if (call.effect != "write" or call.is_likely_read) and not policy.once:
+    if _may_repeat(ev, call, policy) and not policy.once:
         return None
     if policy.on_repeat == "allow" and policy.on_unknown == "warn" and not policy.once:
         return None
@@ -174,7 +167,10 @@ def idempotency_key_for(ev: Evaluation, call: Call, policy: ToolPolicy) -> str:
     """The same until the call succeeds, even if it is asked for again under a new id or in other words."""
     memory = ev.state.memory
     for past in memory.open_keys if call.identity else ():
-        if past.tool == call.tool and is_same(ev, call, past, policy, reworded=past.is_outage):
+        if past.tool != call.tool:
+            continue
+        may_be_reworded = past.is_outage or differs_only_in_asides(ev, call, past)
+        if is_same(ev, call, past, policy, reworded=may_be_reworded):
             return past.idempotency_key
     return digest(ev.state.chat_id, call.fingerprint, memory.done.get(call.fingerprint[:KEY_CHARS], 0))[:32]
 

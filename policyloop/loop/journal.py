@@ -8,11 +8,13 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 from policyloop.core import events
 from policyloop.core.call import Call
 from policyloop.core.memory import Claim
 from policyloop.core.serialiser import encode_entries, encode_state
+from policyloop.core.state import State
 from policyloop.loop.session import Session
 from policyloop.store import Lease, LeaseLost, Letter, Store, StoreError, chats, claims, deliver_now, pages
 from policyloop.store.database import Conflict, Statement
@@ -35,11 +37,22 @@ class TwinWrite(Exception):
         self.twin = twin
 
 
+class Superseded(NamedTuple):
+    """The letter or pause that a run goes on from, with a new message."""
+
+    letter_id: str
+    first_id: str
+    has_own_doubts: bool = True  # False if each of its unknown writes has an earlier letter
+
+    @classmethod
+    def of(cls, state: State) -> "Superseded":
+        return cls(state.letter_id, state.run.first_letter_id, bool(state.memory.to_check))
+
+
 class Journal:
     def __init__(self, store: Store, session: Session, warn: Callable[[str], None], *, is_leased: bool = True) -> None:
         """A run that `is_leased` leaves a letter if its process dies. Otherwise its host outlives the process."""
-        # The id and the first id of the letter or pause that this run goes on from, with a new message.
-        self.superseded: tuple[str, str] | None = None
+        self.superseded: Superseded | None = None
         self.keeps_claims = False  # other states of this chat exist, so its claims outlast the run
         self._store = store
         self._session = session
@@ -103,10 +116,10 @@ class Journal:
             self._once += Prepared(self._letter(time.time()), self._session.policy.targets.get(state.target)).insert()
 
     def will_supersede(self) -> None:
-        """A stored chat is about to get its next message."""
+        """The chat is about to get its next message."""
         state = self._session.state
         if state.questions or state.target:
-            self.superseded = state.letter_id, state.run.first_letter_id
+            self.superseded = Superseded.of(state)
 
     def _letter(self, created_at: float) -> Letter:
         letter = letter_of(self._session.state, created_at)
@@ -218,10 +231,12 @@ class Journal:
         """
         if self.superseded is None:
             return
-        (letter_id, first_id), self.superseded = self.superseded, None
+        (letter_id, first_id, has_own_doubts), self.superseded = self.superseded, None
         try:
+            self._store.finish_late()
             chain = find(self._store, Filter(first_id=[first_id]))
             ids = [each.id for each in chain if each.state == "paused" or not each.unknown_write]
+            ids += [] if has_own_doubts else [letter_id]
             if ids:
                 resolve(self._store, Filter(id=ids), "The conversation went on.")
         except StoreError as error:
@@ -349,7 +364,7 @@ class Journal:
             if call.claim is None or (call.is_settled and not call.keeps_claim):
                 ended[claim] = claims.give_up(state.chat_id, claim)
             elif call.is_settled:
-                ended[claim] = claims.conclude(state.chat_id, claim, "unknown" if call.is_unknown else "done")
+                ended[claim] = claims.conclude(state.chat_id, claim, "done" if call.status == "ok" else "unknown")
         return ended
 
     def _header(self) -> Header:

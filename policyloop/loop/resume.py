@@ -19,8 +19,8 @@ from policyloop.loop.session import Session
 from policyloop.loop.start import Saved, Start, expect_output, own_copy
 from policyloop.policy import Policy
 from policyloop.policy.shape import parse_duration
-from policyloop.store import AlreadyResumed, Letter, chats
-from policyloop.store.answers import Approval, Given, answers_to, given
+from policyloop.store import AlreadyResumed, Letter, Store, chats
+from policyloop.store.answers import Approval, Given, answers_to, given, withdraw_answer
 from policyloop.store.view import state_of
 
 Grant = Mapping[str, float | str | timedelta]
@@ -76,7 +76,7 @@ def resumed(
             runner.configure()
             for finding in findings:
                 session.record(finding)
-            _tell_answers(session, answers)
+            await _tell_answers(runner, shared.store, letter["id"], answers)
             session.ready(has_grant=bool(grant))
         if is_waiting or (session.is_over and not state.questions):
             runner.conclude(letter)  # nothing has changed, so it stays unclaimed and can still be resumed
@@ -142,10 +142,17 @@ def tell_answer(session: Session, question: PendingCall, answer: Given) -> None:
         raise ValueError(f"the edited input of {call.id} does not fit {call.tool}. {call.error.message}")
 
 
-def _tell_answers(session: Session, answers: dict[str, Given]) -> None:
-    for question in session.state.questions:
-        if question.id in answers:
-            tell_answer(session, question, answers[question.id])
+async def _tell_answers(runner: Runner, store: Store, letter_id: str, answers: dict[str, Given]) -> None:
+    for question in runner.session.state.questions:
+        answer = answers.get(question.id)
+        if answer is None:
+            continue
+        try:
+            tell_answer(runner.session, question, answer)
+        except ValueError as error:
+            if answer.at is not None:  # it is in the store, where it would stand in the way of a better one
+                await runner.runtime.blocking(partial(withdraw_answer, store, letter_id, question.id, str(error)))
+            raise
 
 
 def _keep_definitions(runner: Runner, letter: Letter) -> None:

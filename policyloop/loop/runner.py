@@ -301,7 +301,8 @@ class Runner:
 
     def _interrupt(self, error: BaseException) -> None:
         with self.session.lock:
-            is_ended = self.session.is_abandoned or self.session.state.run.is_aborted
+            state = self.session.state
+            is_ended = self.session.is_abandoned or state.run.is_aborted or state.is_safely_over
             if self.outcome is None and not is_ended:
                 self.session.abandon(error)
             self.session.is_abandoned = True

@@ -146,8 +146,10 @@ class Session:
     def configure(self, request: Json, system: Any, tools: list[Json], effects: dict[str, Effect]) -> None:
         """Say what each request holds, so that a letter can make it again. Leave out credentials."""
         state = self.state
-        if (request, system, tools, effects) != (state.request, state.system, state.tools, state.effects):
-            self.record(events.Configured(self.now(), request, system, tools, effects))
+        keyed_tools = [name for name, each in (self.setup.tools or {}).items() if each.wants_key]
+        given = (request, system, tools, effects, keyed_tools)
+        if given != (state.request, state.system, state.tools, state.effects, state.keyed_tools):
+            self.record(events.Configured(self.now(), *given))
 
     def start(
         self,

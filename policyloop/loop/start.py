@@ -41,8 +41,7 @@ def fresh(
     _carry_over(host, state)
     runner = Runner(shared, policy, runtime, host, state)
     runner.journal.keeps_claims = True
-    if letter["pending"] or letter["target"]:
-        runner.journal.superseded = letter["id"], letter["first_id"]
+    runner.journal.will_supersede()
     known = state.messages
     if told[: len(known)] == known:
         return _next_run(runner, told[len(known) :], output)
@@ -66,7 +65,8 @@ def in_chat(
     _carry_over(host, state)
     runner = Runner(shared, policy, runtime, host, state)
     runner.journal.continue_chat(loaded)
-    if state.run.id and not state.run.is_over:  # a stepwise session has left it in mid-run
+    is_turn_open = state.run.scope == "framework" and state.calls
+    if state.run.id and (is_turn_open or not state.run.is_over):  # a stepwise session has left it in mid-run
         runner.session.interrupt("engine.interrupted", "The chat's next message came first.")
         runner.journal.keep_unknown_writes()
     runner.journal.will_supersede()
@@ -78,7 +78,8 @@ def _next_run(runner: Runner, messages: list[Json], output: Any, *, is_whole: bo
     expect_output(runner, output)
     known = set(session.state.call_ids) if is_whole else ()
     count = 0 if is_whole else len(session.state.messages)
-    is_retry = not any(map(transcript.is_users_own, messages[-1:] if is_whole else messages))
+    spoken = [message for message in messages if message["role"] != "system"]
+    is_retry = not any(map(transcript.is_users_own, spoken[-1:] if is_whole else spoken))
     claims_writes = runner.journal.keeps_claims
     session.start(messages, runner.context, is_whole=is_whole, key=key, claims_writes=claims_writes, is_retry=is_retry)
     runner.configure()

@@ -68,7 +68,7 @@ class StoredSession:
         messages = user_messages(message)
 
         def end_earlier(runner: Runner) -> None:
-            if runner.session.state.run.id and not runner.session.is_over:
+            if runner.session.state.run.id and (runner.session.state.calls or not runner.session.is_over):
                 runner.session.host_ended()
                 runner.session.close_turn()
                 drive(runner.finish())

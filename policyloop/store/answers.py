@@ -105,6 +105,13 @@ def record_answer(store: Store, letter_id: str, approval: Approval, call_ids: Co
     return calls
 
 
+def withdraw_answer(store: Store, letter_id: str, call_id: str, why: str) -> None:
+    """For an edited input that the tool's own code refuses. The question is open again."""
+    delete = "DELETE FROM policyloop_answers WHERE subject = ? AND item = ?"
+    reopen = "UPDATE policyloop_letters SET is_answered = 0, note = ? WHERE id = ?"
+    store.database.batch([(delete, (escape(letter_id), escape(call_id))), (reopen, (escape(why), letter_id))])
+
+
 def answers_to(read: Read, letter_id: str) -> dict[str, Given]:
     return {call_id: Given(**body) for call_id, body in _recorded(read, letter_id).items()}
 

@@ -190,10 +190,15 @@ class Lease:
 
     def renew(self) -> None:
         if self._finish_again:
-            self._finish_again()
+            self._try_finishing()
             return
         held = filter(None, (self._claimed, self._row))
         self.database.batch([(f"{_RENEW} AND lease_until > 0", (self.seconds, each, self._name)) for each in held])
+
+    def _try_finishing(self) -> None:
+        with self.lock:
+            if self._finish_again:  # unless another thread has just done it
+                self._finish_again()
 
     def confirm(self) -> None:
         """Renew the lease now, or raise LeaseLost."""
@@ -278,6 +283,9 @@ class Renewer:
         self._kept.add(lease)
         self.add(lease)
 
+    def renew_kept(self) -> None:
+        _renew(list(self._kept))
+
     def remove(self, lease: Lease) -> None:
         with self._changed:
             self._due.pop(lease, None)
@@ -302,6 +310,10 @@ class Renewer:
         with self._changed:
             leases = [lease for lease, due in self._due.items() if due <= now]
             self._due.update({lease: now + lease.seconds / 4 for lease in leases})
-        for lease in leases:
-            with suppress(StoreError, ChatBusy):  # the next round tries again, and the fence keeps a lapse safe
-                lease.renew()
+        _renew(leases)
+
+
+def _renew(leases: list[Lease]) -> None:
+    for lease in leases:
+        with suppress(StoreError, ChatBusy):  # the next round tries again, and the fence keeps a lapse safe
+            lease.renew()

@@ -61,6 +61,10 @@ class Store:
         """A lease for one run. It lapses `seconds` after the process dies."""
         return Lease(self.database, seconds, self._threads()[0], self.deliver_to)
 
+    def finish_late(self) -> None:
+        """Store now the endings of this process's runs that the store has missed."""
+        self._threads()[0].renew_kept()
+
     def deliver_to(self, target_url: str | None) -> None:
         """Start sending, in the background, whatever the store owes this target."""
         if target_url:

@@ -12,6 +12,7 @@ from policyloop.core.memory import Memory, Past
 from policyloop.core.runs import interruption
 from policyloop.core.serialiser import restore_copies, state_from_json, to_json, without_copies
 from policyloop.core.state import State
+from policyloop.core.transcript import call_ids
 from policyloop.store import version_1
 from policyloop.store.letter import PROCESS_DIED, VERSION, Letter
 
@@ -87,6 +88,7 @@ def _the_rest(state: State) -> dict[str, Any]:
         inherited_words=slim.inherited_words,
         mends=slim.mends,
         effects=slim.effects,
+        keyed_tools=slim.keyed_tools,
         memory=slim.memory,
         reply=slim.reply,
         calls={call_id: replace(call, decisions=[]) for call_id, call in slim.calls.items()},
@@ -134,6 +136,9 @@ def before_run(state: State) -> State:
     before = State(chat_id=state.chat_id, inherited_words=list(state.inherited_words), memory=memory)
     apply_change(before, Extend(0, state.messages[: run.first_message]))
     before.prompts = [index for index in state.prompts if index < run.first_message]
+    since_prompt = call_ids(before.messages[max(before.prompts, default=0) :])
+    if not any(past.id in since_prompt for past in memory.last_writes):
+        memory.last_writes = []  # a retry does not clear them itself
     return before
 
 

@@ -17,6 +17,7 @@ def _configured(state: State, event: events.Configured) -> None:
     state.system = event.system
     state.tools = event.tools
     state.effects = event.effects
+    state.keyed_tools = event.keyed_tools
 
 
 def _run_started(state: State, event: events.RunStarted) -> None:

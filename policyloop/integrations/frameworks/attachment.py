@@ -13,6 +13,7 @@ from policyloop.integrations.frameworks.run import FrameworkRun
 from policyloop.loop.declaration import declared
 from policyloop.loop.events import Listener
 from policyloop.loop.family import current_parent
+from policyloop.loop.journal import Superseded
 from policyloop.loop.runner import Host, Runner
 from policyloop.loop.runtime import Runtime
 from policyloop.loop.tools import Tool
@@ -83,7 +84,7 @@ class Attachment:
         runner = Runner(self.engine.shared, policy, runtime, host, state)
         runner.journal.keeps_claims = thread is not None and thread.has_copies
         if history.unfinished_letter_id:
-            runner.journal.superseded = history.unfinished_letter_id, history.unfinished_letter_id
+            runner.journal.superseded = Superseded(history.unfinished_letter_id, history.unfinished_letter_id)
         return FrameworkRun(runner, history, claims_writes=thread is not None)
 
     def _attach(self, policy: Policy) -> None:

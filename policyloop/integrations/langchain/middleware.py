@@ -27,6 +27,7 @@ from policyloop.integrations.langchain.state import STALE, PolicyState, Slot, ch
 from policyloop.integrations.langchain.tools import Invocation, is_allowed, tool_of
 from policyloop.loop.attempts import is_control_flow
 from policyloop.loop.events import Listener
+from policyloop.loop.journal import Superseded
 from policyloop.loop.outcome import Outcome
 from policyloop.loop.prices import provider_of
 from policyloop.loop.runner import Host
@@ -195,7 +196,7 @@ class PolicyMiddleware(AgentMiddleware[PolicyState, Any, Any]):
         messages = request.state["messages"]
         run = self._open(runtime, slot, request.runtime, messages, request.model, in_turn=False)
         if slot.letter:  # an outer middleware is trying again, so nobody else may
-            run.runner.journal.superseded = slot.letter["id"], slot.letter["first_id"]
+            run.runner.journal.superseded = Superseded(slot.letter["id"], slot.letter["first_id"])
         return run
 
     async def _open_in_turn(self, runtime: Runtime, request: ToolCallRequest, slot: Slot) -> FrameworkRun:

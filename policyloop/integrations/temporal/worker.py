@@ -102,7 +102,8 @@ class Worker:
 
     async def _take_step(self, chat: ChatRef) -> Progress:
         database, queue = self._app.engine.store.database, self._app.queue
-        if chat.store != database.identity():
+        is_ours = chat.store == database.identity()
+        if not is_ours and await asyncio.to_thread(queue.seconds_until_due, chat.chat, _LONGEST_SLEEP) is None:
             logger.error("The chat {!r} was submitted to another store than {}", chat.chat, database.name)
             raise WrongStore
         due, letter_id = await asyncio.to_thread(queue.next_due, chat.chat), None

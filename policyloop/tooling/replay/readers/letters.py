@@ -79,4 +79,5 @@ def _configured(state: State) -> events.Configured:
     invalid = {call_id for event in reading for call_id in event.invalid}
     existing = {tool for call_id, tool in calls_in(trace).items() if call_id not in invalid} | state.effects.keys()
     undefined = [{"name": name} for name in sorted(existing - {each.get("name") for each in state.tools})]
-    return events.Configured(trace[0].at, state.request, state.system, [*state.tools, *undefined], state.effects)
+    tools = [*state.tools, *undefined]
+    return events.Configured(trace[0].at, state.request, state.system, tools, state.effects, state.keyed_tools)
