@@ -21,6 +21,7 @@ from policyloop.loop.runtime import AsyncRuntime, Runtime, SyncRuntime, drive
 from policyloop.policy import Policy
 from policyloop.store import Letter, NoSuchLetter, chats
 from policyloop.store.answers import Approval
+from policyloop.store.errors import chat_busy
 from policyloop.store.view import end_as_dead, letter_of
 
 
@@ -128,7 +129,7 @@ class Chat:
                 await runtime.resolve(heard)
             return outcome
         if loaded.is_busy:
-            raise chats.busy(self.id)
+            raise chat_busy(self.id)
         host = Host(tools, request, context, deps, on_event, provider_of(client))
         begun = start.in_chat(self._shared, self._policy(), runtime, host, self.id, loaded, messages, key or "")
         return await run(client, begun)
@@ -148,7 +149,7 @@ class Chat:
     ) -> Outcome:
         loaded = await runtime.blocking(self._load)
         if loaded.is_busy:
-            raise chats.busy(self.id)
+            raise chat_busy(self.id)
         state = loaded.state
         if state is None or (loaded.died_at is None and not state.run.is_over):
             raise ValueError(f"the chat {self.id!r} has no run to resume")
@@ -169,7 +170,7 @@ class Chat:
             database = self._shared.store.database
             return self._outcome(next(state for state in chats.runs(database, self.id) if state.run.key == key), kind)
         if loaded.is_busy:
-            raise chats.busy(self.id)
+            raise chat_busy(self.id)
         _ended(loaded)
         return self._outcome(loaded.state, kind)
 

@@ -2,7 +2,7 @@
 
 import base64
 import io
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from policyloop.checks.content import MAX_BASE64_CHARS, Json, text_block
@@ -44,13 +44,6 @@ class Tally(NamedTuple):
             else:
                 document_chars += len(data_of(block))
         return Tally(images, document_chars)
-
-
-def tally_of(messages: Iterable[Json]) -> Tally:
-    tally = Tally()
-    for message in messages:
-        tally = tally.plus(message["content"])
-    return tally
 
 
 def within(content: object) -> Iterator[Json]:

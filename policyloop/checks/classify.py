@@ -23,12 +23,10 @@ from policyloop.checks.errors.own_input import is_about_input
 from policyloop.checks.errors.wording import read_wording
 from policyloop.checks.fault import Fault, ReportedError, ToolError
 from policyloop.policy.model import ErrorWording
-
-__all__ = ["Fault", "ToolError", "classify"]
+from policyloop.policy.variables import OUTAGES
 
 _TRANSLATORS = FRAMEWORKS | {"sqlalchemy", "django"}
 _MAX_MEMBERS_TOLD = 5
-_TRANSPORT = ("timeout", "unavailable")
 _LOW_LEVEL = {"builtins", "socket", "ssl", "http", "asyncio", "concurrent", "anyio", "trio"}
 _TRACEBACK = re.compile(r"Traceback \(most recent call last\):(?:(?:\r?\n[ \t].*)+\n?|(?:\\n  (?:[^\\\n]|\\[^n])*)+)")
 
@@ -89,10 +87,10 @@ class _Classifier:
         if not (doubts or fault.may_have_landed):
             return fault
         fault = replace(fault, may_have_landed=True)
-        if not self.is_write or fault.kind in _TRANSPORT:
+        if not self.is_write or fault.kind in OUTAGES:
             return fault
         doubts += [link.reading for link in links if link.reading and link.reading.may_have_landed]
-        if outage := next((each for each in doubts if each.kind in _TRANSPORT), None):
+        if outage := next((each for each in doubts if each.kind in OUTAGES), None):
             return replace(fault, kind=outage.kind, field="")
         if fault.kind == "invalid_input":  # the model would correct the call, and send it again
             return replace(fault, kind="failed", field="")
@@ -175,7 +173,7 @@ class _Classifier:
 
 def _gravity(fault: Fault) -> tuple[bool, bool, bool]:
     """The gravest sorts first: an outage that may have landed, any other doubt, then what a retry will not mend."""
-    is_lost = fault.may_have_landed and fault.kind in _TRANSPORT
+    is_lost = fault.may_have_landed and fault.kind in OUTAGES
     return not is_lost, not fault.may_have_landed, fault.transient
 
 
@@ -237,12 +235,12 @@ def _is_wrapper(exc: BaseException, reading: Fault) -> bool:
 
 def _merged(readings: list[tuple[BaseException, Fault]]) -> Fault:
     """The outermost reading, made more exact by those beneath it."""
-    while len(readings) > 1 and _is_wrapper(*readings[0]) and readings[1][1].kind in _TRANSPORT:
+    while len(readings) > 1 and _is_wrapper(*readings[0]) and readings[1][1].kind in OUTAGES:
         (_, outer), (link, inner), *rest = readings
         kind = "timeout" if outer.kind == "timeout" else inner.kind
         readings = [(link, replace(inner, kind=kind, message=inner.message or outer.message)), *rest]
     fault = replace(readings[0][1], may_have_landed=_may_have_landed(readings))
-    if fault.kind in _TRANSPORT and not fault.status:
+    if fault.kind in OUTAGES and not fault.status:
         fault.code = fault.code or next((each.code for _, each in readings if each.code), "")
         fault.transient &= fault.code != "CERTIFICATE_VERIFY_FAILED"
     return fault
@@ -255,7 +253,7 @@ def _may_have_landed(readings: list[tuple[BaseException, Fault]]) -> bool:
         low_level = package_of(link) in _LOW_LEVEL
         if not reading.may_have_landed:
             # Under a library's "could not connect", a bare timeout or reset only says why.
-            connecting = reading.kind in _TRANSPORT and not low_level
+            connecting = reading.kind in OUTAGES and not low_level
         elif not (connecting and (low_level or _is_wrapper(link, reading))):
             return True
     return False

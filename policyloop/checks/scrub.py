@@ -22,8 +22,6 @@ from policyloop.checks.credentials import (
     snake_case,
 )
 
-__all__ = ["MAX_PASSES", "REDACTED", "Scrubber", "compiled", "find_credential", "secret_values", "spellings"]
-
 _MAX_DEPTH = 100
 MAX_PASSES = 5
 _STOCK_PASSWORDS = re.compile(

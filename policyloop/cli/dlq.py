@@ -8,7 +8,18 @@ import click
 from policyloop.cli.common import Problem, counted, echo, echo_json, output_format
 from policyloop.cli.dlq_answers import approve, deny, settle
 from policyloop.cli.dlq_next import next_steps
-from policyloop.cli.dlq_options import letters, marks, moment, private_file, table, with_filters, with_store
+from policyloop.cli.dlq_options import (
+    delivery_of,
+    letters,
+    limit_option,
+    marks,
+    moment,
+    most_rows,
+    private_file,
+    table,
+    with_filters,
+    with_store,
+)
 from policyloop.cli.dlq_redrive import redrive
 from policyloop.cli.dlq_report import report
 from policyloop.store import Letter, Store, StoreError, answers, breakers, chats, claims, quotas, tasks, triage
@@ -36,18 +47,13 @@ def command() -> None:
 @command.command("list")
 @with_filters("open")
 @click.option("--group-by", multiple=True, metavar="KEY", help=f"Count by {', '.join(triage.GROUPS)} or context.NAME.")
-@click.option(
-    "--limit",
-    type=click.IntRange(0, 10**9),
-    metavar="N",
-    help="The most rows; 0 for all.  [default: 50 as text, all as JSON]",
-)
+@limit_option
 @output_format()
 def list_letters(
     store: Store, chosen: Filter, group_by: tuple[str, ...], limit: int | None, output_format: str
 ) -> None:
     """List letters, newest first."""
-    limit = 50 if limit is None and output_format == "text" else limit or None
+    limit = most_rows(limit, output_format)
     keys = [key.strip() for option in group_by for key in option.split(",")]
     if keys:
         try:
@@ -122,8 +128,7 @@ def _heading(letter: Letter, story: Story, chain: list[triage.Listing]) -> dict[
     heading = {"created": f"{when(letter['created_at'])} UTC", **story.facts()}
     for one in chain:
         if one.id == letter["id"]:
-            owed = f"owed to {one.deliver_to}\n{one.delivery_error}".strip() if one.deliver_to else ""
-            heading = {"state": _state(one), **heading, "note": one.note, "delivery": owed}
+            heading = {"state": _state(one), **heading, "note": one.note, "delivery": delivery_of(one)}
     if len(chain) > 1:
         heading["chain"] = "\n".join(f"{one.id} {one.state} {one.rule}" for one in reversed(chain))
     return heading

@@ -19,6 +19,7 @@ from policyloop.store.triage import STATES, Filter, Listing, full_id
 Command = Callable[..., None]
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _CELL = 60
+_ROWS = 50
 
 
 def moment(text: str) -> float:
@@ -56,6 +57,10 @@ def marks(one: Listing) -> list[str]:
         "copy": one.is_copy,
     }
     return [mark for mark, holds in found.items() if holds]
+
+
+def delivery_of(one: Listing) -> str:
+    return f"owed to {one.deliver_to}\n{one.delivery_error}".strip() if one.deliver_to else ""
 
 
 def with_store(function: Command) -> Command:
@@ -146,6 +151,21 @@ def private_file(path: str) -> Iterator[IO[str]]:
             yield file
     except OSError as error:
         raise Problem(f"cannot write {path}: {error.strerror}") from None
+
+
+limit_option = click.option(
+    "--limit",
+    type=click.IntRange(0, 10**9),
+    metavar="N",
+    help=f"The most rows; 0 for all.  [default: {_ROWS} as text, all as JSON]",
+)
+
+
+def most_rows(limit: int | None, output_format: str) -> int | None:
+    """What `--limit` comes to. None is no limit."""
+    if limit is None and output_format == "text":
+        return _ROWS
+    return limit or None
 
 
 def table(heading: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

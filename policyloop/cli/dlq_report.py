@@ -7,19 +7,17 @@ from base64 import b64encode
 from collections.abc import Iterator, Sequence
 from hashlib import sha256
 from pathlib import Path
-from typing import Any
 
 import click
 
+from policyloop.checks.content import Json
 from policyloop.cli.common import Problem, echo, echo_json, output_format, printable
 from policyloop.cli.dlq_next import APP, next_steps, quoted, store_option
-from policyloop.cli.dlq_options import letters, private_file, with_filters
+from policyloop.cli.dlq_options import delivery_of, letters, private_file, with_filters
 from policyloop.store import NoSuchLetter, Store, StoreError, triage
 from policyloop.store.triage import Filter, Listing
 from policyloop.tooling.redrive import reason_to_skip
 from policyloop.tooling.timeline import Entry, Story, clip, when
-
-Json = dict[str, Any]
 
 # Each is shared among the conversations, so that a browser can open the page.
 PAGE_CHARS = 30_000_000  # of the text that is shown
@@ -143,8 +141,7 @@ def _read(store: Store, one: Listing) -> tuple[Story, dict[str, str]] | str:
         story = Story(store.get(one.id), store)
     except (NoSuchLetter, StoreError) as error:
         return str(error)
-    owed = f"owed to {one.deliver_to}\n{one.delivery_error}".strip() if one.deliver_to else ""
-    heading = {"id": one.id, **story.facts(), "note": one.note, "delivery": owed}
+    heading = {"id": one.id, **story.facts(), "note": one.note, "delivery": delivery_of(one)}
     return story, {name: value for name, value in heading.items() if value}
 
 

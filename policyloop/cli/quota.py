@@ -3,7 +3,7 @@
 import click
 
 from policyloop.cli.common import echo, echo_json, output_format
-from policyloop.cli.dlq_options import table, with_store
+from policyloop.cli.dlq_options import limit_option, most_rows, table, with_store
 from policyloop.policy.quotas import duration_text, number_text
 from policyloop.store import Store, quotas
 
@@ -11,12 +11,7 @@ from policyloop.store import Store, quotas
 @click.command("quota")
 @click.argument("names", metavar="[NAME]...", nargs=-1)
 @click.option("--key", "keys", multiple=True, metavar="VALUE", help="Only this key. It can be repeated.")
-@click.option(
-    "--limit",
-    type=click.IntRange(0, 10**9),
-    metavar="N",
-    help="The most rows; 0 for all.  [default: 50 as text, all as JSON]",
-)
+@limit_option
 @output_format()
 @with_store
 def command(store: Store, names: tuple[str, ...], keys: tuple[str, ...], limit: int | None, output_format: str) -> None:
@@ -26,7 +21,7 @@ def command(store: Store, names: tuple[str, ...], keys: tuple[str, ...], limit: 
     used the key.
     """
     found = quotas.used(store.database, [name.removeprefix("quotas.") for name in names], keys)
-    limit = 50 if limit is None and output_format == "text" else limit or None
+    limit = most_rows(limit, output_format)
     if output_format == "json":
         echo_json([each._asdict() for each in found[:limit]])
     elif found:

@@ -10,6 +10,7 @@ import click
 from policyloop.checks.scrub import Scrubber
 from policyloop.cli.common import Problem, echo, echo_json, load_tools, output_format, parse_context, printable
 from policyloop.cli.live import MODEL, View, claude, setup_mistakes
+from policyloop.cli.tools import mcp_option
 from policyloop.engine import Engine
 from policyloop.loop.outcome import Outcome
 
@@ -26,9 +27,7 @@ from policyloop.loop.outcome import Outcome
     metavar="FILE.py",
     help="The tools: its TOOLS list, or its public functions.",
 )
-@click.option(
-    "--mcp", "servers", multiple=True, metavar="SERVER", help="The tools of an MCP server: its URL or command line."
-)
+@mcp_option
 @click.option("--context", "pairs", multiple=True, metavar="KEY=VALUE", help="A value for the policy's [context].")
 @click.option("--model", default=MODEL, metavar="ID", show_default=True, help="The model to ask.")
 @click.option("--max-tokens", type=click.IntRange(min=1), default=8192, show_default=True, help="For each reply.")

@@ -1,4 +1,4 @@
-"""The `--tools` and `--mcp` options of the commands that read the tools and run none."""
+"""The `--tools` and `--mcp` options, and reading the tools' definitions without running any."""
 
 import json
 import sys

@@ -45,7 +45,7 @@ from policyloop.core.events import (
 from policyloop.core.rules import Evaluation
 from policyloop.core.setup import Bindings, Setup
 from policyloop.policy import ToolPolicy
-from policyloop.policy.variables import ErrorFacts, ErrorKind
+from policyloop.policy.variables import OUTAGES, ErrorFacts, ErrorKind
 
 
 def cleaned(setup: Setup, text: str, limit: int, kinds: Collection[str] = ()) -> str:
@@ -126,7 +126,7 @@ def _is_unknown(ev: Evaluation, call: Call, kind: ErrorKind) -> bool:
     """Whether a failure that may have landed leaves the call's outcome unknown."""
     if ev.run.scope == "hooks" and ev.setup.policy_of(call.tool).on_unknown == "warn":
         return False  # it may be run again anyway, and each command that timed out would leave a letter
-    return call.effect == "write" and (kind in ("timeout", "unavailable") or not call.is_likely_read)
+    return call.effect == "write" and (kind in OUTAGES or not call.is_likely_read)
 
 
 def _novelty(ev: Evaluation, call: Call, policy: ToolPolicy, bindings: Bindings, kept: Content, known: str) -> str:
@@ -136,7 +136,7 @@ def _novelty(ev: Evaluation, call: Call, policy: ToolPolicy, bindings: Bindings,
         return known
     if policy.fingerprint.result:
         return digest(ev.value("fingerprint.result", policy.fingerprint.result, bindings, call, kept))[:16]
-    if call.effect == "read" or call.is_likely_read:
+    if call.is_read:
         return known or (f"{zlib.crc32(kept.encode()):x}" if isinstance(kept, str) else digest(kept)[:16])
     return ""
 

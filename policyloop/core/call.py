@@ -10,7 +10,7 @@ from policyloop.checks.fingerprint import digest
 from policyloop.core.accounts import OVER_QUOTA, Share
 from policyloop.core.decision import Decision, PendingCall
 from policyloop.core.memory import Claim, Identity, Past
-from policyloop.policy.variables import Effect, ErrorFacts
+from policyloop.policy.variables import OUTAGES, Effect, ErrorFacts
 
 MAY_HAVE_LANDED = "The outcome is unknown: the call may have taken effect."
 INTERRUPTED = "The call was interrupted before it gave a result."
@@ -89,6 +89,11 @@ class Call(Struct, kw_only=True, omit_defaults=True):
         return self.effect == "read" or self.is_likely_read
 
     @property
+    def is_declined(self) -> bool:
+        """Whether a person said no. A question that has expired does not count."""
+        return self.answer is not None and not (self.answer.approved or self.answer.is_expired)
+
+    @property
     def may_pass_quotas(self) -> bool:
         return self.answer is not None and self.answer.approved and self.answer.digest == self.digest + OVER_QUOTA
 
@@ -121,11 +126,16 @@ class Call(Struct, kw_only=True, omit_defaults=True):
             return False
         return self.is_unknown or self.status == "running" or (self.status == "ok" and not self.claim.only_in_doubt)
 
+    @classmethod
+    def of(cls, past: Past) -> "Call":
+        """A call that has ended, to be read again under another policy."""
+        return cls(id=past.id, tool=past.tool, turn=0, written=past.input, given=past.input, input=past.input)
+
     def use(self) -> Json:
         return {"type": "tool_use", "id": self.id, "name": self.tool, "input": self.written}
 
     def past(self, run_id: str, at: float) -> Past:
-        is_outage = self.error.kind in ("timeout", "unavailable") if self.error else self.status == "running"
+        is_outage = self.error.kind in OUTAGES if self.error else self.status == "running"
         return Past(
             self.tool,
             self.input,

@@ -31,7 +31,7 @@ def identity_of(ev: Evaluation, call: Call, policy: ToolPolicy) -> Identity:
     values = without_nulls(values)
 
     rule = policy.fingerprint
-    has_own_fingerprint = bool(rule.only or rule.ignore or rule.key)
+    has_own_fingerprint = rule.is_custom
 
     def key_of(value: Any) -> str:
         # Most calls have only one spelling, whose digest is known already.
@@ -97,7 +97,7 @@ def is_same(ev: Evaluation, call: Call, past: Past, policy: ToolPolicy, *, rewor
     if past.input == call.input:
         return True
     if theirs is None or theirs.revision != ours.revision:
-        earlier = Call(id=past.id, tool=past.tool, turn=0, written=past.input, given=past.input, input=past.input)
+        earlier = Call.of(past)
         earlier.fingerprint = fingerprint_of(Evaluation(ev.setup, ev.state, ev.at), earlier, policy)
         theirs = identity_of(ev, earlier, policy)
     if not set(ours.exact).isdisjoint(theirs.exact):

@@ -14,7 +14,7 @@ from policyloop.core.memory import Past
 from policyloop.core.repeats import error_key
 from policyloop.core.results import facts_of
 from policyloop.core.rules import Evaluation
-from policyloop.policy.variables import ErrorFacts
+from policyloop.policy.variables import OUTAGES, ErrorFacts
 
 _STATUSES: dict[ToldStatus, CallStatus] = {
     "ok": "ok",
@@ -33,7 +33,7 @@ def told_of(call: Call, at: float, others: list[Past]) -> Told:
         call.tool,
         call.given,
         _status_of(call),
-        is_outage=call.error is None or call.error.kind in ("timeout", "unavailable"),
+        is_outage=call.error is None or call.error.kind in OUTAGES,
         labels=call.labels,
         at=at,
         gist=error_key(call) if call.is_failure else call.novelty,
@@ -48,7 +48,7 @@ def _status_of(call: Call) -> ToldStatus:
         return "unknown"
     if call.attempt:
         return "failed"
-    if call.answer and not (call.answer.approved or call.answer.is_expired):
+    if call.is_declined:
         return "declined"
     return "refused" if call.is_failure else "not_run"
 

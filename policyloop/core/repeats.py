@@ -33,7 +33,7 @@ class Counts(Struct, omit_defaults=True):
             self.outages[call.tool] = [*self.outages.get(call.tool, ()), past.at]
         elif call.attempt:
             self.outages.pop(call.tool, None)
-        if call.answer and not (call.answer.approved or call.answer.is_expired):
+        if call.is_declined:
             self.declined.update(call.keys)
 
     def add(self, tally: "Tally") -> None:

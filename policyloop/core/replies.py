@@ -11,7 +11,7 @@ from policyloop.core.rules import Evaluation
 from policyloop.core.setup import Bindings
 from policyloop.core.state import Run, State
 from policyloop.policy import Template
-from policyloop.policy.variables import AnswerFacts, CallFacts, ErrorFacts, ToolFacts
+from policyloop.policy.variables import OUTAGES, AnswerFacts, CallFacts, ErrorFacts, ToolFacts
 
 _FINAL = ("end_turn", "stop_sequence")
 _GOES_ON = ("pause_turn", "compaction")
@@ -165,7 +165,7 @@ def is_mistake(run: Run, error: ErrorFacts) -> bool:
         return False
     if error.status:
         return error.status in _SETUP_STATUSES
-    return error.kind not in ("timeout", "unavailable")
+    return error.kind not in OUTAGES
 
 
 def _mend(ev: Evaluation, event: Replied | RequestFailed, status: int, text: str) -> bool:

@@ -142,7 +142,7 @@ def _approve(call: Call, own: list[Change]) -> None:
 
 def _relabelled(ev: Evaluation, past: Past) -> Past:
     policy = ev.setup.policy_of(past.tool)
-    call = Call(id=past.id, tool=past.tool, turn=0, written=past.input, given=past.input, input=past.input)
+    call = Call.of(past)
     labels = list(policy.labels) if past.ok or past.labels else []
     for rule in policy.result_rules if past.ok else ():
         if rule.action != "label":

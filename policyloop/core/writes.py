@@ -159,8 +159,7 @@ def _narrowest(identity: Identity, policy: ToolPolicy) -> str:
     """The key that the most spellings of a call share."""
     if policy.idempotency_key:
         return identity.exact[-1]
-    has_own_fingerprint = policy.fingerprint.key or policy.fingerprint.only or policy.fingerprint.ignore
-    return identity.exact[0] if has_own_fingerprint else identity.exact[-1]
+    return identity.exact[0] if policy.fingerprint.is_custom else identity.exact[-1]
 
 
 def idempotency_key_for(ev: Evaluation, call: Call, policy: ToolPolicy) -> str:

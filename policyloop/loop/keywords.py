@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 
 from policyloop.checks.content import Json
-from policyloop.checks.scrub import REDACTED
+from policyloop.checks.credentials import REDACTED
 
 # Known without the SDK, which takes a second to import.
 _BASIC = frozenset(("model", "max_tokens", "system", "stream"))

@@ -9,12 +9,11 @@ from typing import Any
 import msgspec
 from pydantic_core import to_jsonable_python
 
-from policyloop.checks.content import Json, sendable
+from policyloop.checks.content import TEXT_FIELDS, Json, sendable
 from policyloop.checks.schema import too_deep
 from policyloop.loop.keywords import check_keywords
 
 _NOT_JSON = ("timeout", "extra_headers", "extra_query", "extra_body")
-_REQUIRED = {"text": ("text",), "tool_use": ("id", "name"), "tool_result": ("tool_use_id",)}
 _MAX_REPLY_DEPTH = 200  # well short of what would stop a history from being encoded
 
 
@@ -47,7 +46,7 @@ def _check_blocks(content: Any) -> None:
     for block in content:
         if not isinstance(block, dict) or not isinstance(block.get("type"), str):
             raise TypeError(f"a content block must be a dict with a type, not {block!r:.80}")
-        for key in _REQUIRED.get(block["type"], ()):
+        for key in TEXT_FIELDS.get(block["type"], ()):
             if not isinstance(block.get(key), str):
                 raise TypeError(f"a {block['type']} block needs {key} as text: {block!r:.80}")
         if block["type"] == "tool_result" and not isinstance(block.get("content") or "", str):
@@ -94,7 +93,7 @@ def checked_reply(reply: Any) -> Json:
         for block in content:
             if block["type"] == "tool_use":
                 block.setdefault("input", {})
-            if not all(isinstance(block[key], str) for key in _REQUIRED.get(block["type"], ())):
+            if not all(isinstance(block[key], str) for key in TEXT_FIELDS.get(block["type"], ())):
                 raise TypeError(block["type"])
     except (KeyError, TypeError, ValueError, RecursionError):
         return {**reply, "content": [], "stop_reason": None}

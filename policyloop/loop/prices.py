@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from policyloop.core.usage import Charge
+from policyloop.policy import PolicyError
 
 _TOKEN_RATES = ("input_mtok", "output_mtok", "cache_read_mtok", "cache_write_mtok", "cache_write_1h_mtok")
 _PROVIDERS = {"Bedrock": "aws", "Vertex": "google"}
@@ -19,6 +20,11 @@ _VERSION = re.compile(r"claude-([a-z]+(?:-\d\d?\b)+|(?:\d-)+[a-z]+)")
 def provider_of(client: object) -> str:
     names = " ".join(kind.__name__ for kind in type(client).__mro__)
     return next((provider for word, provider in _PROVIDERS.items() if word in names), "anthropic")
+
+
+def no_price(model: str, error: LookupError) -> PolicyError:
+    advice = f'add [prices."{model}"] with input_mtok and output_mtok'
+    return PolicyError(f"the policy counts dollars, and {error}: {advice}")
 
 
 class Prices:

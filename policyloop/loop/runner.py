@@ -32,13 +32,13 @@ from policyloop.loop.keywords import storable
 from policyloop.loop.limiter import Limiter, SharedBreakers
 from policyloop.loop.outcome import Outcome, SpentBefore, outcome_of
 from policyloop.loop.plain import plain
-from policyloop.loop.prices import Prices
+from policyloop.loop.prices import Prices, no_price
 from policyloop.loop.reporter import Reporter, Tracer
 from policyloop.loop.runtime import Runtime, SyncRuntime
 from policyloop.loop.session import Session, new_state
 from policyloop.loop.slots import Slots
 from policyloop.loop.tools import Toolbox
-from policyloop.policy import Policy, PolicyError
+from policyloop.policy import Policy
 from policyloop.store import Letter, Store, StoreError
 from policyloop.store.answers import findings_for
 from policyloop.store.view import letter_of
@@ -165,8 +165,7 @@ class Runner:
                 else:
                     await self.runtime.blocking(partial(prices, Charge("")))
             except LookupError as error:
-                advice = f'add [prices."{model}"] with input_mtok and output_mtok'
-                raise PolicyError(f"the policy counts dollars, and {error}: {advice}") from None
+                raise no_price(model, error) from None
 
     def begin(self) -> None:
         """From here on, a run that an exception leaves is stored."""

@@ -48,8 +48,8 @@ from policyloop.core.usage import charges
 from policyloop.loop.clock import Clock
 from policyloop.loop.family import Parent, ParentLink
 from policyloop.policy import Policy
-from policyloop.policy.variables import Effect
-from policyloop.store.letter import HANDED_OVER
+from policyloop.policy.variables import OUTAGES, Effect
+from policyloop.store.letter import HANDED_OVER, new_letter_id
 
 if TYPE_CHECKING:
     from policyloop.loop.output import Output
@@ -62,10 +62,6 @@ _MAX_MODEL_ERROR_CHARS = 4000
 def new_state(name: str = "", *, chat_id: str = "") -> State:
     """States with the same `chat_id` share their claims on writes."""
     return State(chat_id=chat_id or f"chat_{secrets.token_hex(10)}", name=name)
-
-
-def new_letter_id() -> str:
-    return f"dl_{secrets.token_hex(10)}"
 
 
 class Session:
@@ -320,7 +316,7 @@ class Session:
     def end_call(self, call: Call) -> Json:
         """The call's `tool_result`. The end of its turn may still add a hint to it."""
         if call.attempt and call.breaker_key:
-            is_outage = call.error is not None and call.error.kind in ("timeout", "unavailable")
+            is_outage = call.error is not None and call.error.kind in OUTAGES
             self._breakers.report(call.breaker_key, is_outage, self._clock.now())
         if not call.is_settled:
             self.record(events.CallEnded(self.now(), call.id))

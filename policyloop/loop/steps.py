@@ -11,6 +11,7 @@ from policyloop.loop.runtime import SyncRuntime
 from policyloop.loop.session import new_state
 from policyloop.policy import Policy
 from policyloop.store import ChatBusy, chats
+from policyloop.store.errors import chat_busy
 
 T = TypeVar("T")
 
@@ -45,7 +46,7 @@ class Steps:
             for event in self._heard if self._host.on_event else ():
                 self._host.on_event(event)  # type: ignore[misc]
             return result
-        raise chats.busy(self._name)
+        raise chat_busy(self._name)
 
     def _loaded(self) -> Runner:
         policy = self._policy()
@@ -53,7 +54,7 @@ class Steps:
             return self._runner
         loaded = chats.load(self._shared.store.database, self._name)
         if loaded.is_busy:
-            raise chats.busy(self._name)
+            raise chat_busy(self._name)
         host = replace(self._host, on_event=(lambda event: self._heard.append(event)) if self._host.on_event else None)
         state = loaded.state or new_state(self._name)
         if host.context is None and state.run.id:

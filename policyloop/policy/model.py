@@ -200,6 +200,11 @@ class Fingerprint:
     key: Program | None = None
     result: Program | None = None
 
+    @property
+    def is_custom(self) -> bool:
+        """Whether the policy says which parts of an input count."""
+        return bool(self.ignore or self.only or self.key)
+
 
 @dataclass(frozen=True, slots=True)
 class Breaker:

@@ -17,6 +17,7 @@ Effect = Literal["read", "idempotent", "write"]
 ErrorKind = Literal[
     "invalid_input", "unknown_tool", "not_found", "denied", "rate_limited", "timeout", "unavailable", "failed"
 ]
+OUTAGES: tuple[ErrorKind, ...] = ("timeout", "unavailable")  # the service is down, or too slow
 
 
 @dataclass

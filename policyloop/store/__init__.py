@@ -2,7 +2,7 @@
 
 from policyloop.store.errors import AlreadyResumed, ChatBusy, LeaseLost, NoSuchLetter, StoreError
 from policyloop.store.lease import Lease
-from policyloop.store.letter import PROCESS_DIED, VERSION, Letter, check, new_id
+from policyloop.store.letter import PROCESS_DIED, VERSION, Letter, check, new_letter_id
 from policyloop.store.store import Store
 from policyloop.store.targets import check_target, deliver_now
 
@@ -20,5 +20,5 @@ __all__ = [
     "check",
     "check_target",
     "deliver_now",
-    "new_id",
+    "new_letter_id",
 ]

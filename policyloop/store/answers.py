@@ -13,7 +13,7 @@ from policyloop.checks.schema import InputSchema
 from policyloop.core.events import Settled
 from policyloop.core.state import State
 from policyloop.store import chats, claims
-from policyloop.store.database import Transaction, escape
+from policyloop.store.database import Transaction, escape, unescape
 from policyloop.store.errors import CannotAnswer
 from policyloop.store.letter import Letter
 from policyloop.store.pages import Read
@@ -204,7 +204,7 @@ def _insert(sql: Transaction, subject: str, item: str, body: Json, decisive: tup
 
 def _recorded(read: Read, subject: str) -> dict[str, Any]:
     rows = read("SELECT item, body FROM policyloop_answers WHERE subject = ?", escape(subject))
-    return {json.loads(f'"{item}"'): json.loads(body) for item, body in rows}
+    return {unescape(item): json.loads(body) for item, body in rows}
 
 
 def purge(store: Store, before: float) -> None:

@@ -11,7 +11,7 @@ from policyloop.core.serialiser import decode_page
 from policyloop.core.state import State
 from policyloop.store import pages, rows
 from policyloop.store.database import NOT_WIPED, Database, Transaction, escape, unescape
-from policyloop.store.errors import ChatBusy
+from policyloop.store.errors import chat_busy
 
 MAX_NAME_CHARS = 200
 
@@ -30,10 +30,6 @@ def check_name(name: object) -> str:
     if sendable(name) != name:
         raise ValueError(f"a chat's id must be valid Unicode, not {name!r}")
     return str.__str__(name)  # which makes a subclass plain
-
-
-def busy(name: str) -> ChatBusy:
-    return ChatBusy(f"another message of the chat {name!r} is under way: try again when it has ended")
 
 
 def load(database: Database, name: str) -> Loaded:
@@ -100,7 +96,7 @@ def delete(database: Database, name: str, *, idle_since: float | None = None) ->
         if idle_since is not None and (not found or found[0][0] >= idle_since or "running" in states):
             return False
         if "running" in states:
-            raise busy(name)
+            raise chat_busy(name)
         for letter_id, state, unknown_write in letters:
             letter = rows.load(sql, letter_id) if state == "open" and unknown_write else None
             if letter:  # someone must still look into it

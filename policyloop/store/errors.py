@@ -25,3 +25,7 @@ class CannotAnswer(ValueError):
 class NoSuchLetter(KeyError):
     def __str__(self) -> str:
         return str(self.args[0])  # KeyError would put it in quotes
+
+
+def chat_busy(name: str) -> ChatBusy:
+    return ChatBusy(f"another message of the chat {name!r} is under way: try again when it has ended")

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from policyloop.store import pages, rows
 from policyloop.store.database import Conflict, Database, Statement, Transaction, escape
-from policyloop.store.errors import AlreadyResumed, ChatBusy, LeaseLost, StoreError, WrongStore
+from policyloop.store.errors import AlreadyResumed, ChatBusy, LeaseLost, StoreError, WrongStore, chat_busy
 from policyloop.store.letter import PROCESS_DIED, Letter
 from policyloop.store.rows import STATE, Header, Prepared
 
@@ -254,7 +254,7 @@ class Lease:
         if is_page_taken and self._has_row:
             raise LeaseLost(f"the lease on the chat {self._chat!r} lapsed, and it was taken over")
         if is_page_taken:
-            raise ChatBusy(f"another message of the chat {self._chat!r} is under way: try again when it has ended")
+            raise chat_busy(self._chat)
         if self._chat and pages.next_number(self.database.read, self._chat) < self.next_page:
             raise ChatBusy(f"the chat {self._chat!r} was deleted meanwhile: try again, to begin it anew")
 

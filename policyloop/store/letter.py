@@ -49,7 +49,7 @@ _KINDS: dict[str, Any] = {
 }
 
 
-def new_id() -> str:
+def new_letter_id() -> str:
     return f"dl_{secrets.token_hex(10)}"
 
 

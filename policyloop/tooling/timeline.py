@@ -4,12 +4,11 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from policyloop.checks.content import Json
 from policyloop.store import Letter, Store, answers
 from policyloop.store.view import state_of
-
-Json = dict[str, Any]
 
 _BEFORE_THE_RESULT = ("retry", "ask", "approve", "deny", "rewrite")
 _LABELS = {"model.mend": "mend", "model.fallback": "fallback"}  # each is a kind of retry

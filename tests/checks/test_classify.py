@@ -36,7 +36,8 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from policyloop.checks.classify import Fault, ToolError, classify
+from policyloop.checks.classify import classify
+from policyloop.checks.fault import Fault, ToolError
 from policyloop.testing import ScriptedModel, api_error, stream_error
 from tests.support.postgres import free_port, postgres  # noqa: F401
 from tests.support.vendor import HASTY, PATIENT, Answer, vendor

@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from policyloop.checks.scrub import REDACTED, Scrubber, find_credential, secret_values
+from policyloop.checks.credentials import REDACTED
+from policyloop.checks.scrub import Scrubber, find_credential, secret_values
 
 scrub = Scrubber().text
 RANDOM = "q7Zp2Lw9Xc4Vb8Nm1Kd5Hs3Jf6Gt0Ry2Ue7A"

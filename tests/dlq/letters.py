@@ -8,7 +8,7 @@ from textwrap import dedent
 
 from policyloop.core.serialiser import encode_state
 from policyloop.core.state import Run, State
-from policyloop.store import VERSION, new_id, triage
+from policyloop.store import VERSION, new_letter_id, triage
 from policyloop.store.rows import Header
 
 ROOT = Path(__file__).parents[2]
@@ -16,7 +16,7 @@ ESCAPES = "\x1b[2J\x1b]0;title\x07\x9b31m\r\u202e[red]\ud800"
 
 
 def make_letter(**fields):
-    letter_id = fields.get("id") or new_id()
+    letter_id = fields.get("id") or new_letter_id()
     call = {"type": "tool_use", "id": "toolu_1", "name": "lookup", "input": {"order": "A-17"}}
     result = {"type": "tool_result", "tool_use_id": "toolu_1", "is_error": True, "content": "503 from the vendor"}
     decision = {"turn": 1, "tool": "lookup", "call_id": "toolu_1", "kind": "unavailable", "error": "503", "wait": 0}

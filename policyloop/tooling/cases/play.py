@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from policyloop.cel import CelError
 from policyloop.checks.content import Json
-from policyloop.policy import Policy, PolicyError, RetryClass, Rule
+from policyloop.loop.prices import no_price
+from policyloop.policy import Policy, RetryClass, Rule
 from policyloop.session import Bindings, Decision, Price, Signature, Trace, new_state
 from policyloop.tooling.cases.event import play_event
 from policyloop.tooling.cases.file import DEFAULT_NOW
@@ -57,8 +58,7 @@ def _price(policy: Policy, model: str) -> Price:
     try:
         return prices_of(policy, model) if model else free
     except LookupError as error:
-        advice = f'add [prices."{model}"] with input_mtok and output_mtok'
-        raise PolicyError(f"the policy counts dollars, and {error}: {advice}") from None
+        raise no_price(model, error) from None
 
 
 def _broken_besides_conditions(policy: Policy, decisions: list[Decision]) -> set[str]:

@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
+from policyloop.checks.schema import too_deep
+
 MAX_CHARS = 128 * 2**20
 MAX_DEPTH = 200
 _CHUNK = 2**18
@@ -82,8 +84,9 @@ class Values:
                     raise ValueError(f"is not valid JSON: {error.msg.removesuffix(' at')}{place}") from None
         if not self._text.isascii() and _UNDECODED.search(self._text, self._at, end):
             raise ValueError("is not UTF-8 text")
-        if sum(self._text.count(opener, self._at, end) for opener in "[{") > MAX_DEPTH:
-            _check_depth(value)
+        brackets = sum(self._text.count(opener, self._at, end) for opener in "[{")
+        if brackets > MAX_DEPTH and too_deep(value, MAX_DEPTH):
+            raise ValueError(_TOO_DEEP)
         return value, end
 
     def _skip(self) -> bool:
@@ -112,12 +115,3 @@ class Values:
         if more := self._stream.read(min(max(_CHUNK, unread), MAX_CHARS - unread)):
             self._text, self._at = self._text[self._at :] + more, 0
         return bool(more)
-
-
-def _check_depth(value: Any) -> None:
-    level: list[Any] = [[value]]
-    for _ in range(MAX_DEPTH + 1):
-        members = (each.values() if isinstance(each, dict) else each for each in level)
-        if not (level := [item for items in members for item in items if isinstance(item, dict | list)]):
-            return
-    raise ValueError(_TOO_DEEP)

@@ -122,12 +122,8 @@ class Player:
         if not self._session.is_over:
             self._session.record(event)
 
-    def _quota_refusal(self, event: events.QuotaSpent | events.QuotaUnchecked) -> None:
-        """A quota counts other runs too, so only the record can say when it was spent."""
-        if not event.call_id or self._is_running(event.call_id):
-            self._session.record(event)
-
-    def _interrupted(self, event: events.Interrupted) -> None:
+    def _stopped_from_outside(self, event: events.QuotaSpent | events.QuotaUnchecked | events.Interrupted) -> None:
+        """Only the record can say when that happened. A quota, for one, counts other runs too."""
         if not event.call_id or self._is_running(event.call_id):
             self._session.record(event)
 
@@ -282,9 +278,9 @@ class Player:
         events.Replied: _request,
         events.RequestFailed: _request,
         events.RequestDue: _request_due,
-        events.QuotaSpent: _quota_refusal,
-        events.QuotaUnchecked: _quota_refusal,
-        events.Interrupted: _interrupted,
+        events.QuotaSpent: _stopped_from_outside,
+        events.QuotaUnchecked: _stopped_from_outside,
+        events.Interrupted: _stopped_from_outside,
         events.HostEnded: _host_ended,
         events.TurnOpened: _turn_opened,
         events.TurnEnded: _turn_ended,

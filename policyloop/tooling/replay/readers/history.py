@@ -6,7 +6,7 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any, get_args
 
-from policyloop.checks.content import Json, blocks_of, of_type, text_of
+from policyloop.checks.content import TEXT_FIELDS, Json, blocks_of, of_type, text_of
 from policyloop.policy.variables import ErrorFacts, ErrorKind
 from policyloop.session import INTERRUPTED, MAY_HAVE_LANDED, events
 from policyloop.tooling.replay.readers.hints import Hints
@@ -24,7 +24,6 @@ _NOT_RUN = re.compile(
     rf"The call was not run|There is no tool named|The reply .{{,40}}so the call was not run|The input must be"
     rf"|{re.escape(INTERRUPTED)}"
 )
-_BLOCK_TEXTS = {"text": ("text",), "tool_use": ("id", "name"), "tool_result": ("tool_use_id",)}
 _NO_MESSAGES = "is neither a letter nor a history: expected messages, in an array or under `messages`"
 _AT = 0.0
 
@@ -167,7 +166,7 @@ def _problem(content: Any) -> str:
     for block in content:
         if not isinstance(block, dict) or not isinstance(kind := block.get("type"), str):
             return "has a block with no `type`"
-        for key in _BLOCK_TEXTS.get(kind, ()):
+        for key in TEXT_FIELDS.get(kind, ()):
             if not isinstance(block.get(key), str):
                 return f"has a {kind} block with no `{key}`"
         if kind == "tool_result" and (problem := _problem(block.get("content"))):
