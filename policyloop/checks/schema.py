@@ -68,7 +68,7 @@ class InputSchema:
             return False
         try:
             return self._validator.is_valid(input)
-        except ValueError:  # not JSON: `_oddities` says where
+        except ValueError:  # not JSON: `_non_json_parts` says where
             return False
 
     @cached_property
@@ -81,7 +81,7 @@ class InputSchema:
         if too_deep(input):
             return [Finding("out_of_range", (), f"at most {MAX_DEPTH} levels of nesting")]
         try:
-            findings = list(_oddities(input, ())) or list(self._explainer.explain(input))
+            findings = list(_non_json_parts(input, ())) or list(self._explainer.explain(input))
         except (ValueError, LookupError, RecursionError):  # the input is invalid all the same
             findings = []
         return findings or [Finding("not_allowed", (), "input that fits the tool's schema")]
@@ -109,7 +109,7 @@ def too_deep(value: dict[str, Any] | list[Any], limit: int = MAX_DEPTH) -> bool:
     return True
 
 
-def _oddities(value: Any, path: Path) -> Iterator[Finding]:
+def _non_json_parts(value: Any, path: Path) -> Iterator[Finding]:
     """What Python can hold, but JSON or the validator cannot."""
     if isinstance(value, str):
         if not _is_unicode(value):
@@ -119,7 +119,7 @@ def _oddities(value: Any, path: Path) -> Iterator[Finding]:
             yield Finding("bad_format", path, "field names that are text without lone surrogates")
         else:
             for step, item in value.items() if isinstance(value, dict) else enumerate(value):
-                yield from _oddities(item, (*path, step))
+                yield from _non_json_parts(item, (*path, step))
     elif isinstance(value, int | float):
         if not (value.bit_length() <= 4096 if isinstance(value, int) else math.isfinite(value)):
             yield Finding("out_of_range", path, "a finite number of ordinary size")
@@ -139,7 +139,7 @@ def _decoded(input: Any, finding: Finding) -> Any:
         return None
     try:
         value = json.loads(text, object_pairs_hook=_unique_keys)
-        return None if any(_oddities(value, ())) else value
+        return None if any(_non_json_parts(value, ())) else value
     except (ValueError, RecursionError):
         return None
 

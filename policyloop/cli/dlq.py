@@ -28,7 +28,7 @@ from policyloop.store.delivery import deliver
 from policyloop.store.letter import encode
 from policyloop.store.triage import Filter
 from policyloop.store.urls import HIDDEN, redact
-from policyloop.tooling.timeline import Story, clip, when
+from policyloop.tooling.timeline import Timeline, clip, when
 
 _COLOURS = {"call": "cyan", "error": "red", "decision": "yellow", "shadow": "blue", "deciding": "magenta"}
 _SHOWN = 1500  # characters of one entry
@@ -106,26 +106,26 @@ def show(store: Store, letter_id: str, full: bool, output_format: str) -> None:
         echo(f"{' '.join(label.split()):>12} | ", nl=False, fg=colour, bold=colour == "magenta", dim=not colour)
         echo((text if full else clip(text, _SHOWN)).replace("\r\n", "\n").replace("\n", f"\n{'':12} | "))
 
-    story = Story(letter, store)
+    timeline = Timeline(letter, store)
     chain = triage.find(store, Filter(first_id=[letter["first_id"]]))
     echo(letter["id"], bold=True)
-    for name, value in _heading(letter, story, chain).items():
+    for name, value in _heading(letter, timeline, chain).items():
         if value:
             line(name, value, "red" if name == "warning" else None)
     echo()
-    for entry in story.entries():
+    for entry in timeline.entries():
         if entry.kind == "turn":
             echo(entry.label, bold=True)
         else:
             line(f">> {entry.label}" if entry.kind == "deciding" else entry.label, entry.text, _COLOURS.get(entry.kind))
-    for step in (step for one in chain if one.id == letter["id"] for step in next_steps(one, story)):
+    for step in (step for one in chain if one.id == letter["id"] for step in next_steps(one, timeline)):
         echo(f"\n# {' '.join(step.why.split())}:", dim=True)
         echo(step.command)
 
 
-def _heading(letter: Letter, story: Story, chain: list[triage.Listing]) -> dict[str, str]:
+def _heading(letter: Letter, timeline: Timeline, chain: list[triage.Listing]) -> dict[str, str]:
     """The letter's own facts, and what the store knows of it."""
-    heading = {"created": f"{when(letter['created_at'])} UTC", **story.facts()}
+    heading = {"created": f"{when(letter['created_at'])} UTC", **timeline.facts()}
     for one in chain:
         if one.id == letter["id"]:
             heading = {"state": _state(one), **heading, "note": one.note, "delivery": delivery_of(one)}

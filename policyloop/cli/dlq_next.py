@@ -12,7 +12,7 @@ import click
 
 from policyloop.store.triage import Listing
 from policyloop.store.urls import redact
-from policyloop.tooling.timeline import Story, asked_for
+from policyloop.tooling.timeline import Timeline, asked_for
 
 APP = "--app MODULE:FUNCTION"
 
@@ -51,11 +51,11 @@ def command(verb: str, arguments: Sequence[str] = (), options: str = "") -> str:
     return " ".join(filter(None, ["policyloop dlq", verb, *parts]))
 
 
-def next_steps(one: Listing, story: Story) -> list[Step]:
+def next_steps(one: Listing, timeline: Timeline) -> list[Step]:
     steps = []
     if one.state in ("open", "paused"):
         if not one.is_copy:
-            steps += [*_findings(one, story), *_answers(one, story)]
+            steps += [*_findings(one, timeline), *_answers(one, timeline)]
         steps.append(_redrive(one, "Then go on with the run" if steps else "Go on with the run"))
         steps.append(Step("Or close it, if it was dealt with by hand", command("resolve", [one.id], "--note TEXT")))
     if one.deliver_to and one.state != "running":
@@ -63,16 +63,16 @@ def next_steps(one: Listing, story: Story) -> list[Step]:
     return steps
 
 
-def _findings(one: Listing, story: Story) -> Iterator[Step]:
-    for past in story.unsettled:
-        which = f"--call {quoted(past.id)} " if len(story.unsettled) > 1 else ""
+def _findings(one: Listing, timeline: Timeline) -> Iterator[Step]:
+    for past in timeline.unsettled:
+        which = f"--call {quoted(past.id)} " if len(timeline.unsettled) > 1 else ""
         why = f"Check {_named(past.tool, past.input)} at its source. If it happened"
         yield Step(why, command("settle", [one.id], f"{which}--happened"))
         yield Step("If it did not", command("settle", [one.id], f"{which}--did-not-happen"))
 
 
-def _answers(one: Listing, story: Story) -> Iterator[Step]:
-    for call in story.waiting:
+def _answers(one: Listing, timeline: Timeline) -> Iterator[Step]:
+    for call in timeline.waiting:
         name, which = _short(asked_for(call)), f"--call {quoted(str(call.get('id')))}"
         if time.time() < (call.get("expires_at") or math.inf):
             yield Step(f"Approve {name}", command("approve", [one.id], which))

@@ -17,7 +17,7 @@ from policyloop.cli.dlq_options import delivery_of, letters, private_file, with_
 from policyloop.store import NoSuchLetter, Store, StoreError, triage
 from policyloop.store.triage import Filter, Listing
 from policyloop.tooling.redrive import reason_to_skip
-from policyloop.tooling.timeline import Entry, Story, clip, when
+from policyloop.tooling.timeline import Entry, Timeline, clip, when
 
 # Each is shared among the conversations, so that a browser can open the page.
 PAGE_CHARS = 30_000_000  # of the text that is shown
@@ -135,22 +135,22 @@ def _row(one: Listing, values: dict[tuple[str, str], int]) -> Json:
     }
 
 
-def _read(store: Store, one: Listing) -> tuple[Story, dict[str, str]] | str:
-    """A letter's story and its heading, or why it has none. One bad letter must not keep the others from view."""
+def _read(store: Store, one: Listing) -> tuple[Timeline, dict[str, str]] | str:
+    """A letter's timeline and its heading, or why it has none. One bad letter must not keep the others from view."""
     try:
-        story = Story(store.get(one.id), store)
+        timeline = Timeline(store.get(one.id), store)
     except (NoSuchLetter, StoreError) as error:
         return str(error)
-    heading = {"id": one.id, **story.facts(), "note": one.note, "delivery": delivery_of(one)}
-    return story, {name: value for name, value in heading.items() if value}
+    heading = {"id": one.id, **timeline.facts(), "note": one.note, "delivery": delivery_of(one)}
+    return timeline, {name: value for name, value in heading.items() if value}
 
 
 def _has_words(store: Store, one: Listing, search: str) -> bool:
     found = _read(store, one)
     if isinstance(found, str):
         return True  # it may have them, and the page says that it could not be read
-    story, heading = found
-    texts = [one.state, *heading.values(), *(f"{entry.label} {entry.text}" for entry in story.entries())]
+    timeline, heading = found
+    texts = [one.state, *heading.values(), *(f"{entry.label} {entry.text}" for entry in timeline.entries())]
     whole = _shown("\n".join(texts)).lower()
     return all(word in whole for word in search.lower().replace('"', " ").split())
 
@@ -159,8 +159,8 @@ def _conversation(store: Store, one: Listing, room: int, word_room: int) -> Json
     found = _read(store, one)
     if isinstance(found, str):
         return {"problem": _shown(found)}
-    story, heading = found
-    entries = story.entries()
+    timeline, heading = found
+    entries = timeline.entries()
     kept, left_out = _fit(entries, room)
     shortened = [text for text in (*heading.values(), *(entry.text for entry in kept)) if len(text) > _ENTRY_CHARS]
     words = _words([*shortened, *(f"{entry.label} {entry.text}" for entry in left_out)])
@@ -170,7 +170,7 @@ def _conversation(store: Store, one: Listing, room: int, word_room: int) -> Json
         "why": _clipped(why[:300]),
         "facts": [[name, _clipped(value)] for name, value in heading.items()],
         "story": [[entry.kind, _clipped(entry.label), _clipped(entry.text)] for entry in kept],
-        "steps": [[_clipped(step.why), step.command] for step in next_steps(one, story)],
+        "steps": [[_clipped(step.why), step.command] for step in next_steps(one, timeline)],
         "words": words[:word_room],
         "isWhole": len(words) <= word_room,
     }

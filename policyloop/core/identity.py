@@ -112,7 +112,7 @@ def fingerprint_of(ev: Evaluation, call: Call, policy: ToolPolicy) -> str:
     return digest(call.tool, identifying(call.input, rule))
 
 
-def differs_only_in_asides(ev: Evaluation, call: Call, past: Past) -> bool:
+def differs_only_in_incidental_fields(ev: Evaluation, call: Call, past: Past) -> bool:
     """Whether all that has changed is optional, and named like a note."""
     signature = ev.setup.signature(call.tool)
     schema = signature.schema.schema if signature.schema else {}

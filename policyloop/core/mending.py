@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import takewhile
 
 from policyloop.checks.content import SERVER_CALLS, Json, blocks_of, is_blank, of_type
-from policyloop.core import repairs, shedding
+from policyloop.core import repairs, shrinking
 
 Mend = Json
 
@@ -35,10 +35,10 @@ _PATH = re.compile(r"messages[./\[](\d+)")
 
 # Each kind that changes messages, with what a decision says of it.
 _EDITS: dict[str, tuple[Callable[[list[Json], Mend], list[Json]], str]] = {
-    "results": (shedding.with_results_cut, "long results are cut"),
-    "prompts": (shedding.with_prompts_cut, "an earlier message that was too long to be answered is cut"),
-    "attachments": (shedding.without_attachments, "some images or documents are replaced by a note"),
-    "turns": (shedding.without_turns, "the oldest turns are replaced by a note"),
+    "results": (shrinking.with_results_cut, "long results are cut"),
+    "prompts": (shrinking.with_prompts_cut, "an earlier message that was too long to be answered is cut"),
+    "attachments": (shrinking.without_attachments, "some images or documents are replaced by a note"),
+    "turns": (shrinking.without_turns, "the oldest turns are replaced by a note"),
     "thinking": (repairs.without_thinking, "earlier thinking is left out"),
     "structure": (repairs.restructured, "blocks that break the API's rules are corrected"),
     "blanks": (repairs.without_blanks, "blank text is left out"),
@@ -79,7 +79,7 @@ def mended_messages(messages: list[Json], mends: Sequence[Mend]) -> list[Json]:
     edited = _edited(messages[:end], mends)
     dropped = max((mend["end"] for mend in mends if mend["kind"] == "turns"), default=0)
     if dropped:
-        edited = [*shedding.opening(messages[:dropped], edited[:dropped]), *edited[dropped:]]
+        edited = [*shrinking.opening(messages[:dropped], edited[:dropped]), *edited[dropped:]]
     return [*filter(_is_sent, edited), *messages[end:]]
 
 
@@ -156,11 +156,11 @@ def _candidates(status: int, text: str, request: Json, mends: Sequence[Mend], ea
         return {"kind": kind, "start": start, "end": end}
 
     if status == 413 or _TOO_LARGE.search(text):
-        yield from shedding.for_unanswered(request, earlier)
-        yield from shedding.for_bytes(request)
+        yield from shrinking.for_unanswered(request, earlier)
+        yield from shrinking.for_bytes(request)
     elif _TOO_LONG.search(text):
-        yield from shedding.for_unanswered(request, earlier)
-        yield from shedding.for_tokens(request, text)
+        yield from shrinking.for_unanswered(request, earlier)
+        yield from shrinking.for_tokens(request, text)
     elif _CACHE.search(text):
         if "maximum of" in text:
             yield edit("marks", end=count - 1)
@@ -176,7 +176,7 @@ def _candidates(status: int, text: str, request: Json, mends: Sequence[Mend], ea
             yield edit("blanks")
         if _ATTACHMENT.search(text):
             tries = sum(mend["kind"] == "attachments" and mend["end"] == count for mend in mends)
-            yield from shedding.for_attachments(messages, text, named, tries)
+            yield from shrinking.for_attachments(messages, text, named, tries)
         if "tool reference" in text:  # to a tool that is no longer offered
             named = next((index for index, message in enumerate(messages) if _has_reference(message)), None)
         if named is not None:

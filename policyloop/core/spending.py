@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from policyloop.checks.content import of_type
 from policyloop.checks.fingerprint import digest
-from policyloop.core import budget, events, mending, people, quotas, shedding
+from policyloop.core import budget, events, mending, people, quotas, shrinking
 from policyloop.core.accounts import MILLION, Account, Share, Spending, millionths
 from policyloop.core.changes import Abort, Conclude, Reserve
 from policyloop.core.decision import PendingCall
@@ -20,7 +20,7 @@ from policyloop.core.usage import Charge
 _REPLY_TOKENS = 4096  # for a host that does not tell us its `max_tokens`
 _REPLY_SHARE = 1 / 10  # of the cap, at most. Or a large `max_tokens` would shut every request out of a small quota
 _LONGEST_REQUEST = 3600.0
-_PATIENCE = 30.0  # seconds that any run waits for room which is only reserved, and likely to come free
+_WAIT_FOR_RESERVED = 30.0  # seconds that any run waits for room which is only reserved, and likely to come free
 
 
 def accounts_of(ev: Evaluation) -> list[Account]:
@@ -53,7 +53,7 @@ def on_request_due(ev: Evaluation, event: events.RequestDue) -> None:
     broken = next((account for account in accounts if account.problem), None)
     if spending.is_declined:
         ev.add(Reserve(replace(spending, is_declined=False)))
-        _stop(ev, "engine.denied", "A person declined to let the run pass its quota.", is_gentle=True)
+        _stop(ev, "engine.denied", "A person declined to let the run pass its quota.", summarizes=True)
         return
     if broken:
         ev.add(Reserve(spending))
@@ -92,11 +92,11 @@ def _prompt_tokens(ev: Evaluation) -> int:
     messages = state.messages
     if known and not ev.run.mends_in_a_row:
         start = next((at + 1 for at in reversed(range(len(messages))) if messages[at]["role"] == "assistant"), 0)
-        return known + shedding.estimated_tokens({"messages": messages[start:]})
+        return known + shrinking.estimated_tokens({"messages": messages[start:]})
     messages = mending.mended_messages(messages, state.mends)
     # The API reads nothing from before its last compaction.
     start = max((at for at, message in enumerate(messages) if of_type("compaction", message["content"])), default=0)
-    return shedding.estimated_tokens({"system": state.system, "tools": state.tools, "messages": messages[start:]})
+    return shrinking.estimated_tokens({"system": state.system, "tools": state.tools, "messages": messages[start:]})
 
 
 def _cost(ev: Evaluation, account: Account, charges: list[Charge]) -> int:
@@ -156,8 +156,8 @@ def on_spent(ev: Evaluation, event: events.QuotaSpent) -> None:
     since = ev.at if spending.waiting_since is None else spending.waiting_since
     spending = replace(spending, reserved=[], waiting_since=since)
     wait = quotas.wait_for(ev, share, seconds, ev.at - since)
-    is_patient = account.on_exhausted == "wait" or (not seconds and ev.at - since < _PATIENCE)
-    if is_patient and wait is not None and ev.run.scope != "hooks":  # a hook must answer at once
+    may_wait = account.on_exhausted == "wait" or (not seconds and ev.at - since < _WAIT_FOR_RESERVED)
+    if may_wait and wait is not None and ev.run.scope != "hooks":  # a hook must answer at once
         ev.decide("retry", account.rule, f"{reason} The request waits.", wait=wait)
     elif account.on_exhausted == "ask" and ev.run.scope == "loop" and not account.levels_up and not ev.ending:
         facts = {"quota": account.quota, "key": account.key, "limit": account.limit}
@@ -166,7 +166,7 @@ def on_spent(ev: Evaluation, event: events.QuotaSpent) -> None:
         spending = replace(spending, question=question)
         ev.decide("ask", account.rule, reason)
     else:
-        _stop(ev, account.rule, reason, is_gentle=account.on_exhausted == "feedback")
+        _stop(ev, account.rule, reason, summarizes=account.on_exhausted == "feedback")
     ev.add(Reserve(spending))
 
 
@@ -194,10 +194,10 @@ def on_unchecked(ev: Evaluation, event: events.QuotaUnchecked) -> None:
         _stop(ev, account.rule, f"The quota {account.quota} cannot be checked now. {event.reason}")
 
 
-def _stop(ev: Evaluation, rule: str, reason: str, *, is_gentle: bool = False) -> None:
+def _stop(ev: Evaluation, rule: str, reason: str, *, summarizes: bool = False) -> None:
     """There is to be no request, so a summary is made here."""
     if ev.ending:
         ev.decide("skip", rule, f"The model is not asked for a summary. {reason}")
         ev.add(Conclude(None))
     else:
-        ev.decide("summarize" if is_gentle else "trip", rule, reason)
+        ev.decide("summarize" if summarizes else "trip", rule, reason)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from policyloop.checks.credentials import REDACTED
 from policyloop.checks.fingerprint import digest
 from policyloop.core.call import Call
-from policyloop.core.identity import KEY_CHARS, differs_only_in_asides, is_same
+from policyloop.core.identity import KEY_CHARS, differs_only_in_incidental_fields, is_same
 from policyloop.core.memory import Claim, Identity, Past
 from policyloop.core.rules import Evaluation
 from policyloop.core.trust import said_by_people
@@ -70,7 +70,7 @@ def _unknown(ev: Evaluation, call: Call, policy: ToolPolicy) -> Objection | None
         if is_same(ev, call, past, policy):
             return Objection(policy.on_unknown, "engine.unknown_write", _DOUBTED, remedy, "outcome-unknown")
         # After any other failure, other words in a required field may be the model's correction.
-        may_be_reworded = past.is_outage or differs_only_in_asides(ev, call, past)
+        may_be_reworded = past.is_outage or differs_only_in_incidental_fields(ev, call, past)
         if may_be_reworded and is_same(ev, call, past, policy, reworded=True):
             return Objection(policy.on_unknown, "engine.unknown_write", _REWORDED, remedy, "outcome-unknown")
 
@@ -168,7 +168,7 @@ def idempotency_key_for(ev: Evaluation, call: Call, policy: ToolPolicy) -> str:
     for past in memory.open_keys if call.identity else ():
         if past.tool != call.tool:
             continue
-        may_be_reworded = past.is_outage or differs_only_in_asides(ev, call, past)
+        may_be_reworded = past.is_outage or differs_only_in_incidental_fields(ev, call, past)
         if is_same(ev, call, past, policy, reworded=may_be_reworded):
             return past.idempotency_key
     return digest(ev.state.chat_id, call.fingerprint, memory.done.get(call.fingerprint[:KEY_CHARS], 0))[:32]

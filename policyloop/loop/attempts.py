@@ -14,7 +14,6 @@ from policyloop.checks.content import Content, Json
 from policyloop.checks.fault import Fault, ToolError
 from policyloop.core.call import Call
 from policyloop.loop.events import AttemptStarted
-from policyloop.loop.family import PARENT, Parent
 from policyloop.loop.functions import CallContext
 from policyloop.loop.journal import Journal
 from policyloop.loop.limiter import Limiter
@@ -23,6 +22,7 @@ from policyloop.loop.reporter import Reporter
 from policyloop.loop.runtime import Runtime
 from policyloop.loop.session import Session
 from policyloop.loop.slots import Slots
+from policyloop.loop.sub_agents import PARENT, Parent
 from policyloop.loop.values import result_content
 from policyloop.policy import ToolPolicy
 

@@ -25,7 +25,7 @@ from policyloop.core.decision import Decision
 from policyloop.core.results import WITHHELD
 from policyloop.core.state import State
 from policyloop.core.turns import REMEMBERED_CALLS
-from policyloop.loop import relatives
+from policyloop.loop import linked_chats
 from policyloop.loop.outcome import Outcome
 from policyloop.loop.plain import copied, plain
 from policyloop.loop.runner import Host, Runner, Shared
@@ -128,7 +128,7 @@ class HookSession:
                 return Ruling()
             self._go_on(runner, place)
             if origin:
-                relatives.tell_fork(session, origin)
+                linked_chats.tell_fork(session, origin)
             else:
                 session.recall([_fit_to_keep(session, call) for call in calls[-REMEMBERED_CALLS:]], are_earlier=True)
             return Ruling()
@@ -239,7 +239,7 @@ class HookSession:
         if parent and not parent.state().run.id:
             parent.go_on(place)
 
-        def step(runner: Runner) -> tuple[Ruling, relatives.News | None]:
+        def step(runner: Runner) -> tuple[Ruling, linked_chats.News | None]:
             session, state = runner.session, runner.session.state
             session.setup.effects, session.setup.places = self._effects, place.folders
             session.catch_up()
@@ -249,8 +249,8 @@ class HookSession:
             if state.run.id and not session.is_over:
                 _take_edit(runner)
                 if parent:
-                    relatives.tell_child(session, parent.state())
-            mark = relatives.Mark.of(state)
+                    linked_chats.tell_child(session, parent.state())
+            mark = linked_chats.Mark.of(state)
             ruling = act(runner)
             _conclude(runner, ruling, is_stored=state.run.id == ended_run)
             ruling.shadow_decisions = shadow_decisions
@@ -258,7 +258,7 @@ class HookSession:
 
         ruling, news = self._steps.take(step)
         if parent and news:
-            parent._steps.take(lambda runner: relatives.tell_parent(runner.session, news))
+            parent._steps.take(lambda runner: linked_chats.tell_parent(runner.session, news))
         return ruling
 
     def _go_on(self, runner: Runner, place: Place) -> None:
@@ -281,7 +281,7 @@ class HookSession:
         if not messages:
             session.host_said(blocks_of(_UNPROMPTED), is_users=False)
         if self._parent:
-            relatives.tell_child(session, self._parent.state(), is_first=True)
+            linked_chats.tell_child(session, self._parent.state(), is_first=True)
         for finding in drive(runner.findings()) if messages else ():
             session.record(finding)
         notices = list(session.state.run.notices)

@@ -23,7 +23,7 @@ from policyloop.store import LeaseLost, Store, StoreError, breakers, quotas
 from policyloop.store.database import Conflict, Statement
 
 _TRIES = 5  # for a batch that is refused, though by the time that we ask why it would fit
-_REST_SECONDS = 30.0  # for which a store that has failed is used only where a quota needs it
+_AVOID_SECONDS = 30.0  # for which a store that has failed is used only where a quota needs it
 _SWEEP_SECONDS = 1.0  # between a process's sweeps of a busy account
 _MAX_SWEPT = 10_000
 
@@ -73,7 +73,7 @@ class Limiter:
         self._warn = warn
         self._lock = threading.RLock()
         self._owed: list[Share] = []  # each is to take the place of what was taken under its id
-        self._rests_until = -math.inf
+        self._avoids_store_until = -math.inf
         self._has_warned = False
         # A stored session may have taken these in another process.
         state = session.state
@@ -124,7 +124,8 @@ class Limiter:
         """Take the shares, pass the call's breaker and pay what is owed. Raises Refused, or as `Journal.save`."""
         with self._lock:
             self._collect()
-            if self._breakers and self._clock.now() < self._rests_until and not (shares or with_journal or self._owed):
+            needs_store = shares or with_journal or self._owed
+            if self._breakers and not needs_store and self._clock.now() < self._avoids_store_until:
                 self._breakers.news.clear()
                 raise StoreError("the store has failed a moment ago")
             taken: list[Share] = []
@@ -138,7 +139,7 @@ class Limiter:
                 if isinstance(problem, Refused):  # or else the batch may have gone through
                     del taken[len(taken) - len(own) :]
                 elif isinstance(problem, StoreError):
-                    self._rests_until = self._clock.now() + _REST_SECONDS
+                    self._avoids_store_until = self._clock.now() + _AVOID_SECONDS
                 self._owed += map(_nothing, taken)
                 raise
             if call and shares:

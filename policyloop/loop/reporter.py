@@ -42,7 +42,7 @@ class Reporter:
         self.listener = listener
         self.tracer: Tracer | None = None
         self.on_shadow: Callable[[Decision], None] | None = None  # for a host that is handed no outcome
-        self.patience = math.inf  # how long an async listener may take over one event
+        self.listener_timeout = math.inf  # how long an async listener may take over one event
         self.has_streamed_text = False  # of the reply that is being taken
         self._session = session
         self._runtime = runtime
@@ -80,7 +80,8 @@ class Reporter:
     async def flush(self) -> None:
         """Wait for an async listener to hear all that was emitted."""
         while self._unawaited:
-            _, error = await self._runtime.call(self._unawaited.popleft, copy_context(), self.patience, here=True)
+            next_one = self._unawaited.popleft
+            _, error = await self._runtime.call(next_one, copy_context(), self.listener_timeout, here=True)
             if error:
                 self.warn(f"on_event raised {error!r}")
 

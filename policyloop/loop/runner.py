@@ -26,7 +26,6 @@ from policyloop.loop.absent_tools import warn_of_absent_tools
 from policyloop.loop.attempts import Executor
 from policyloop.loop.clock import Clock
 from policyloop.loop.events import Finished, Listener
-from policyloop.loop.family import current_parent
 from policyloop.loop.journal import Journal
 from policyloop.loop.keywords import storable
 from policyloop.loop.limiter import Limiter, SharedBreakers
@@ -37,13 +36,14 @@ from policyloop.loop.reporter import Reporter, Tracer
 from policyloop.loop.runtime import Runtime, SyncRuntime
 from policyloop.loop.session import Session, new_state
 from policyloop.loop.slots import Slots
+from policyloop.loop.sub_agents import current_parent
 from policyloop.loop.tools import Toolbox
 from policyloop.policy import Policy
 from policyloop.store import Letter, Store, StoreError
 from policyloop.store.answers import findings_for
 from policyloop.store.view import letter_of
 
-_LAST_WORDS_SECONDS = 5.0  # for each event that an async listener has yet to hear, once the run is cancelled
+_CANCELLED_LISTENER_SECONDS = 5.0  # for each event that an async listener has yet to hear, once the run is cancelled
 
 
 @dataclass
@@ -260,7 +260,7 @@ class Runner:
 
     async def abandon(self, error: BaseException) -> None:
         """Store a run that an exception is about to leave. The exception then carries its outcome."""
-        self.reporter.patience = _LAST_WORDS_SECONDS
+        self.reporter.listener_timeout = _CANCELLED_LISTENER_SECONDS
         if isinstance(error, GeneratorExit):  # the coroutine is being closed, and may await nothing
             self.detach()
         if self.has_begun:

@@ -46,7 +46,7 @@ from policyloop.core.state import State
 from policyloop.core.trace import journalled
 from policyloop.core.usage import charges
 from policyloop.loop.clock import Clock
-from policyloop.loop.family import Parent, ParentLink
+from policyloop.loop.sub_agents import Parent, ParentLink
 from policyloop.policy import Policy
 from policyloop.policy.variables import OUTAGES, Effect
 from policyloop.store.letter import HANDED_OVER, new_letter_id

@@ -73,7 +73,7 @@ class Workers:
         self._lock = threading.Lock()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._loop_thread: threading.Thread | None = None
-        self._pulse: threading.Event | None = None
+        self._loop_answered: threading.Event | None = None
 
     def submit(self, work: Callable[[], Any], *, may_queue: bool = True) -> Job:
         """If the system allows no more threads, the job waits for one. One that cannot wait runs on this thread."""
@@ -116,20 +116,20 @@ class Workers:
     def spawn(self, coroutine: Coroutine[Any, Any, Ended]) -> Future[Ended]:
         """Run an async tool for a sync run. All share one loop, since an async client belongs to its first."""
         with self._lock:
-            stuck = self._pulse and not self._pulse.wait(_STUCK_SECONDS)
+            stuck = self._loop_answered and not self._loop_answered.wait(_STUCK_SECONDS)
             if self._loop is None or stuck or threading.current_thread() is self._loop_thread:
                 self._loop = asyncio.new_event_loop()
                 self._loop_thread = threading.Thread(target=self._loop.run_forever, name="policyloop-loop", daemon=True)
                 self._loop_thread.start()
-            self._pulse = None
+            self._loop_answered = None
             return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
     def suspect_loop(self) -> None:
         """An async tool timed out. If that is because it blocks the loop, the next one gets a new loop."""
         with self._lock:
             if self._loop:
-                self._pulse = threading.Event()
-                self._loop.call_soon_threadsafe(self._pulse.set)
+                self._loop_answered = threading.Event()
+                self._loop.call_soon_threadsafe(self._loop_answered.set)
 
     def _work(self, inbox: _Inbox) -> None:
         while True:

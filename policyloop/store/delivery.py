@@ -1,6 +1,6 @@
 """Takes stored letters to their targets, at least once each."""
 
-import concurrent.futures.thread  # noqa: F401 (boto3 needs it for the last round, when it can no longer be imported)
+import concurrent.futures.thread  # noqa: F401 (boto3 needs it for the last try, when it can no longer be imported)
 import multiprocessing.util
 import os
 import threading
@@ -56,7 +56,7 @@ def deliver(database: Database, url: str, folder: Path = Path(), *, everything: 
             yield letter_id
 
 
-class Courier:
+class Sender:
     """A thread for each target, so that a slow one delays no other. It lives while the target is owed a letter."""
 
     def __init__(self, database: Database, url: str, folder: Path) -> None:
@@ -66,7 +66,7 @@ class Courier:
         self._changed = threading.Condition()
         self._asked = 0
         self._running = self._failing = self._closing = False
-        _couriers_of(os.getpid()).add(self)
+        _senders_of(os.getpid()).add(self)
 
     def wake(self) -> None:
         with self._changed:
@@ -76,7 +76,7 @@ class Courier:
                 self._changed.notify_all()
             if not self._running:
                 with suppress(RuntimeError):  # no thread can start, but the letter is stored, and waits
-                    threading.Thread(target=self._work, name="policyloop-courier", daemon=True).start()
+                    threading.Thread(target=self._work, name="policyloop-sender", daemon=True).start()
                     self._running = True
 
     def hurry(self) -> bool:
@@ -117,17 +117,17 @@ class Courier:
                     self._changed.wait(backoff if self._failing else POLL)
 
 
-def last_round(couriers: Iterable[Courier]) -> None:
+def last_try(senders: Iterable[Sender]) -> None:
     """Have all try at once, so that a target which hangs takes no time from the others."""
-    closing = [courier for courier in list(couriers) if courier.hurry()]
+    closing = [sender for sender in list(senders) if sender.hurry()]
     deadline = time.monotonic() + AT_EXIT
-    for courier in closing:
-        courier.join(deadline)
+    for sender in closing:
+        sender.join(deadline)
 
 
 @cache
-def _couriers_of(process: int) -> weakref.WeakSet[Courier]:
-    """They get a last round at exit. Unlike atexit, this hook also runs in a worker of multiprocessing."""
-    couriers: weakref.WeakSet[Courier] = weakref.WeakSet()
-    multiprocessing.util.Finalize(None, last_round, [couriers], exitpriority=0)
-    return couriers
+def _senders_of(process: int) -> weakref.WeakSet[Sender]:
+    """They get a last try at exit. Unlike atexit, this hook also runs in a worker of multiprocessing."""
+    senders: weakref.WeakSet[Sender] = weakref.WeakSet()
+    multiprocessing.util.Finalize(None, last_try, [senders], exitpriority=0)
+    return senders

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from policyloop.store.database import Database
-from policyloop.store.delivery import Courier, last_round
+from policyloop.store.delivery import Sender, last_try
 from policyloop.store.errors import NoSuchLetter, StoreError
 from policyloop.store.lease import Lease, Renewer
 from policyloop.store.letter import Letter
@@ -30,7 +30,7 @@ class Store:
         self.explicit = bool(self._url)
         self._lock = threading.RLock()
         self._database: Database | None = None
-        self._workers: dict[int, tuple[Renewer, dict[str, Courier]]] = {}
+        self._workers: dict[int, tuple[Renewer, dict[str, Sender]]] = {}
 
     @property
     def database(self) -> Database:
@@ -69,18 +69,18 @@ class Store:
         """Start sending, in the background, whatever the store owes this target."""
         if target_url:
             with self._lock:
-                couriers = self._threads()[1]
-                if target_url not in couriers:
-                    couriers[target_url] = Courier(self.database, target_url, self._working_dir)
-            couriers[target_url].wake()
+                senders = self._threads()[1]
+                if target_url not in senders:
+                    senders[target_url] = Sender(self.database, target_url, self._working_dir)
+            senders[target_url].wake()
 
     def close(self) -> None:
         """Give deliveries a brief last try and close the connections. Using the store again reopens it."""
         if self._database:
-            last_round(self._threads()[1].values())
+            last_try(self._threads()[1].values())
             self._database.close()
 
-    def _threads(self) -> tuple[Renewer, dict[str, Courier]]:
+    def _threads(self) -> tuple[Renewer, dict[str, Sender]]:
         """By process, since threads do not survive a fork."""
         return self._workers.get(os.getpid()) or self._workers.setdefault(os.getpid(), (Renewer(), {}))
 

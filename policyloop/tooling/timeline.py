@@ -20,7 +20,7 @@ class Entry(NamedTuple):
     text: str = ""
 
 
-class Story:
+class Timeline:
     def __init__(self, letter: Letter, store: Store | None = None) -> None:
         """With its `store`, it also tells what people have said of the letter since."""
         self._letter = letter

@@ -9,7 +9,7 @@ import time
 import pytest
 
 from policyloop.testing import api_error, call
-from policyloop.tooling.timeline import Story
+from policyloop.tooling.timeline import Timeline
 from tests.dlq.letters import ESCAPES, awkward_letter, hostile, make_letter, states
 from tests.support.runs import Driver, Shop, rule
 
@@ -127,7 +127,7 @@ def test_a_real_run_is_told_in_order(dlq):
     ]
     outcome = Driver()(script, Shop(KeyError("a"), TimeoutError()).tools, policy)
     turns = [[f"turn {number}", "retry", "call", "error", "feedback"] for number in (1, 2)]
-    assert [entry.label for entry in Story(outcome.state).entries()] == ["user", *turns[0], *turns[1], "trip"]
+    assert [entry.label for entry in Timeline(outcome.state).entries()] == ["user", *turns[0], *turns[1], "trip"]
     for output in (dlq("show", outcome.dead_letter_id).output, dlq("report", "-o", "-").output):
         assert "hint: Check the amount." in output
         assert re.search(r"its outcome is unknown([\s|]+|\\n)charge ", output)
@@ -177,7 +177,7 @@ def test_the_timeline_puts_decisions_where_they_were_made():
     letter["messages"][:0] = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello."}]
     letter["decisions"].append({"action": "retry", "rule": "overloaded", "turn": 2, "attempt": 1, "wait": 2})
     letter["decisions"][1]["hint"] = "Try later."
-    entries = Story(letter).entries()
+    entries = Timeline(letter).entries()
     assert entries[-2].text == "vendor-down: The vendor is down.\nhint: Try later."
     labels = ["user", "assistant", "user", "turn 1", "assistant", "call", "retry", "error", "trip", "retry"]
     assert [entry.label for entry in entries] == labels
@@ -186,7 +186,7 @@ def test_the_timeline_puts_decisions_where_they_were_made():
 
 def test_the_timeline_shows_a_paused_turn():
     content = [{"type": "tool_use", "id": "toolu_2", "name": "refund", "input": {"cents": 900}}]
-    entries = Story(make_letter(status="paused", rule="big", pending={"content": content, "calls": []})).entries()
+    entries = Timeline(make_letter(status="paused", rule="big", pending={"content": content, "calls": []})).entries()
     assert [entry.kind for entry in entries[-3:]] == ["turn", "call", "deciding"]
     assert entries[-2].text == 'refund {"cents": 900}'
 

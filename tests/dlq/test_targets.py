@@ -137,8 +137,8 @@ def test_a_process_delivers_before_it_exits(target, start):
 
 def test_a_hung_target_is_waited_for_once_and_takes_no_time_from_another(local, make_target, monkeypatch):
     other, letter, waits = make_target("sqlite"), make_letter(), []
-    join = delivery.Courier.join
-    monkeypatch.setattr(delivery.Courier, "join", lambda *arguments: waits.append(join(*arguments)))
+    join = delivery.Sender.join
+    monkeypatch.setattr(delivery.Sender, "join", lambda *arguments: waits.append(join(*arguments)))
     monkeypatch.setattr(delivery, "AT_EXIT", 0)
     monkeypatch.setattr(delivery, "POLL", 4000)
     monkeypatch.setattr(delivery, "MAX_BACKOFF", 4000)

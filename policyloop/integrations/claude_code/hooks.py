@@ -73,7 +73,7 @@ class Hooks:
         self._host = Host(context=context or {}, on_event=on_event)
         self._prefix = prefix
         self._tag = digest(tag)[:8] if tag else ""
-        self._families: OrderedDict[str, _Family] = OrderedDict()
+        self._loaded: OrderedDict[str, _SessionChats] = OrderedDict()
         self._lock = threading.Lock()
 
     def answer(self, event: Json) -> Json:
@@ -81,25 +81,25 @@ class Hooks:
             return {}
         return guarded(event, lambda: self._answer(event))
 
-    def family(self, session_id: str) -> "_Family":
+    def chats_of(self, session_id: str) -> "_SessionChats":
         with self._lock:
             name = "/".join(filter(None, (self._prefix, session_id, self._tag)))
-            family = self._families.pop(name, None) or _Family(name, self._session)
-            self._families[name] = family
-            if len(self._families) > _LOADED_SESSIONS:
-                self._families.popitem(last=False)
-            return family
+            session_chats = self._loaded.pop(name, None) or _SessionChats(name, self._session)
+            self._loaded[name] = session_chats
+            if len(self._loaded) > _LOADED_SESSIONS:
+                self._loaded.popitem(last=False)
+            return session_chats
 
     def _session(self, name: str, parent: HookSession | None) -> HookSession:
         engine = self.engine
         return HookSession(engine.shared, lambda: engine.policy, name, self._host, built_in_effects(), parent)
 
     def _answer(self, event: Json) -> Json:
-        family = self.family(_text(event, "session_id"))
-        with family.lock:
-            revision = family.main.state().run.policy.get("revision")
-            answer = _Event(self, family, event).answer()
-            is_new = family.main.state().run.policy.get("revision") != revision
+        session_chats = self.chats_of(_text(event, "session_id"))
+        with session_chats.lock:
+            revision = session_chats.main.state().run.policy.get("revision")
+            answer = _Event(self, session_chats, event).answer()
+            is_new = session_chats.main.state().run.policy.get("revision") != revision
         if is_new:
             _tell_user(answer, *unhonoured(self.engine.policy))
         if is_new and revision is None:
@@ -117,7 +117,7 @@ class Hooks:
                 database.wipe()
 
 
-class _Family:
+class _SessionChats:
     """The chats of a session and of its sub-agents."""
 
     def __init__(self, name: str, make: Callable[[str, HookSession | None], HookSession]) -> None:
@@ -138,13 +138,13 @@ class _Family:
 
 
 class _Event:
-    def __init__(self, hooks: Hooks, family: _Family, event: Json) -> None:
+    def __init__(self, hooks: Hooks, session_chats: _SessionChats, event: Json) -> None:
         self._hooks = hooks
-        self._family = family
+        self._chats = session_chats
         self._event = event
         self._name: str = event["hook_event_name"]
         self._agent_id = str(event.get("agent_id") or "")
-        self._session = family.session(self._agent_id)
+        self._session = session_chats.session(self._agent_id)
         self._shown: dict[str, str] = {}
 
     def answer(self) -> Json:
@@ -228,7 +228,7 @@ class _Event:
             return {}
         ruling = self._session.close(self._place)
         database, name = self._hooks.engine.store.database, self._session.state().name
-        del self._family.agents[self._agent_id]
+        del self._chats.agents[self._agent_id]
         if not chats.has_letters(database, name):
             chats.delete(database, name)
         return self._answer(Ruling(outcome=ruling.outcome))
@@ -243,7 +243,7 @@ class _Event:
         if self._agent_id or state.memory.history or state.calls:
             return
         origin_id, calls = endings.earlier(self._transcript, str(self._event.get("tool_use_id", "")))
-        origin = self._hooks.family(origin_id).main.state() if origin_id else None
+        origin = self._hooks.chats_of(origin_id).main.state() if origin_id else None
         if origin and origin.memory.history:
             self._session.recall(self._place, [], origin)
         elif calls:

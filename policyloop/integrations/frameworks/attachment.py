@@ -12,10 +12,10 @@ from policyloop.integrations.frameworks.history import History
 from policyloop.integrations.frameworks.run import FrameworkRun
 from policyloop.loop.declaration import declared
 from policyloop.loop.events import Listener
-from policyloop.loop.family import current_parent
 from policyloop.loop.journal import Superseded
 from policyloop.loop.runner import Host, Runner
 from policyloop.loop.runtime import Runtime
+from policyloop.loop.sub_agents import current_parent
 from policyloop.loop.tools import Tool
 from policyloop.policy import Policy, load
 from policyloop.session import new_state

@@ -29,7 +29,7 @@ from policyloop.session import Decision
 # isort: split
 from mcp import MCPError, types
 
-PARTING_SECONDS = 3
+DRAIN_SECONDS = 3
 _EDIT_SECONDS = 0.5  # how often to look for an edit, of which an idle host must hear too
 _CANNOT_ASK = "The call was not run. It needs a person's approval, and this host cannot ask for it."
 # The fields of a notification or an error that hold a server's own words. The others are the protocol's.
@@ -75,7 +75,7 @@ class Proxy:
     async def drain(self) -> None:
         """Wait for the requests under way, for as long as answers keep coming."""
         while requests := set(self._requests.values()):
-            done, _ = await asyncio.wait(requests, timeout=PARTING_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+            done, _ = await asyncio.wait(requests, timeout=DRAIN_SECONDS, return_when=asyncio.FIRST_COMPLETED)
             if not done:
                 return
 

@@ -253,14 +253,14 @@ def _turn_findings(turn: Json, place: Place, policy: Policy, shared: Json) -> It
     if "usage" in turn and policy.uses_cost and "model" not in shared:
         message = "cannot be priced, and the policy counts dollars"
         yield place.at("usage").finding("missing-key", message, 'put model = "..." at the top of the file')
-    yield from _rivals_of_error(turn, place, "calls", "answer", "stop_reason", "usage")
+    yield from _not_with_error(turn, place, "calls", "answer", "stop_reason", "usage")
     if turn.get("stop_reason") == "tool_use" and not turn.get("calls"):
         yield from missing({}, place, "calls")
     for index, call in enumerate(turn.get("calls", ())):
         yield from missing(call, place.at("calls", index), "tool")
-        yield from _rivals_of_error(call, place.at("calls", index), "result")
+        yield from _not_with_error(call, place.at("calls", index), "result")
         for number, attempt in enumerate(call.get("first", ())):
-            yield from _rivals_of_error(attempt, place.at("calls", index, "first", number), "result")
+            yield from _not_with_error(attempt, place.at("calls", index, "first", number), "result")
         if call.get("server"):
             yield from _server_call_findings(call, place.at("calls", index), policy)
 
@@ -273,7 +273,7 @@ def _server_call_findings(call: Json, place: Place, policy: Policy) -> Iterator[
         yield place.at("server").finding("bad-value", message, "take the call out")
 
 
-def _rivals_of_error(table: Json, place: Place, *keys: str) -> Iterator[Finding]:
+def _not_with_error(table: Json, place: Place, *keys: str) -> Iterator[Finding]:
     for key in table.keys() & keys if "error" in table else ():
         yield place.at(key).finding("misplaced-key", "cannot go with `error`", "keep one", on_key=True)
 

@@ -98,7 +98,7 @@ class Player:
                 self._session.answered(question.id, True, question.digest, given_at=0.0)
         self._session.record(event)
 
-    def _family_news(self, event: events.Spent | events.Learnt) -> None:
+    def _spent_or_learnt(self, event: events.Spent | events.Learnt) -> None:
         """The sub-agent of an attempt that is not made spends nothing, and makes no call."""
         is_from_parent = isinstance(event, events.Learnt) and any(past.is_inherited for past in event.calls)
         if is_from_parent or not self._unmade or any(map(self._is_running, self._state.calls)):
@@ -273,8 +273,8 @@ class Player:
         events.RunStarted: _run_started,
         events.RunResumed: _run_resumed,
         events.RunReady: _run_ready,
-        events.Spent: _family_news,
-        events.Learnt: _family_news,
+        events.Spent: _spent_or_learnt,
+        events.Learnt: _spent_or_learnt,
         events.Replied: _request,
         events.RequestFailed: _request,
         events.RequestDue: _request_due,

@@ -1,6 +1,6 @@
 """What passes between stored chats: a sub-agent's and the one above it, or a fork and its origin.
 
-`family.py` does this for runs in one process. Here each side is told in a step on its own journal.
+`sub_agents.py` does this for runs in one process. Here each side is told in a step on its own journal.
 """
 
 import math

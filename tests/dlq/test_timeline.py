@@ -9,7 +9,7 @@ import pytest
 
 from policyloop import Approve, Deny
 from policyloop.testing import VirtualClock, api_error, call, thinking
-from policyloop.tooling.timeline import Story
+from policyloop.tooling.timeline import Timeline
 from tests.dlq.letters import make_letter, words_of
 from tests.support.runs import Driver, Shop, engine_for, rule
 
@@ -18,7 +18,7 @@ READS = "[tools.lookup]\neffect = 'read'\n"
 
 
 def told(outcome):
-    return [f"{entry.label} | {entry.text}" for entry in Story(outcome.state).entries()]
+    return [f"{entry.label} | {entry.text}" for entry in Timeline(outcome.state).entries()]
 
 
 def offered(dlq, *arguments):
@@ -46,7 +46,7 @@ def test_a_rewrite_a_label_a_withheld_result_and_a_shadow_rule():
     assert '\nthe input became: {"note": "", "amount": 50}' in lines[3]
     assert lines[4] == "shadow | trial: would warn. Careful."
     assert lines[6].endswith("labels: untrusted")
-    facts = Story(outcome.state).facts()
+    facts = Timeline(outcome.state).facts()
     assert (facts["labels"], facts["writes done"]) == ("untrusted", 'charge {"note": "", "amount": 50}')
 
 
@@ -125,6 +125,7 @@ def test_the_letters_of_every_release_are_told(dlq, local, path):
 
 def test_a_quotas_question_about_a_request_is_put_in_words():
     quota = "quotas.daily = { per = '1d', key = '\"acme\"', max_runs = 0, on_exhausted = 'ask' }"
-    story = Story(Driver()([], policy=quota).state)
-    assert story.facts()["waiting"].startswith("the rest of the run, past max_runs of the quota daily for acme, until")
-    assert [entry.kind for entry in story.entries()] == ["user", "deciding"]
+    timeline = Timeline(Driver()([], policy=quota).state)
+    waiting = timeline.facts()["waiting"]
+    assert waiting.startswith("the rest of the run, past max_runs of the quota daily for acme, until")
+    assert [entry.kind for entry in timeline.entries()] == ["user", "deciding"]
