@@ -108,12 +108,14 @@ def command(
             echo(heading, bold=True)
             _print_tried(report)
     elif event.keys() == {"tool"}:
-        (echo_json if output_format == "json" else _print_tool)(tool_report(policy, places, event["tool"]))
+        show = echo_json if output_format == "json" else _print_tool
+        show(tool_report(policy, places, event["tool"]))
     else:
         played = play(policy, _case(policy, {**event, "context": given}), None, trace=tried)
         report = {**played.actual, "tried": tried.take(), "decisions": list(map(asdict, played.decisions))}
         report["shadow_decisions"] = list(map(asdict, played.shadow_decisions))
-        (echo_json if output_format == "json" else _print_tried)(report)
+        show = echo_json if output_format == "json" else _print_tried
+        show(report)
 
 
 def _case(policy: Policy, event: Json) -> Json:
@@ -168,13 +170,12 @@ def _print_tool(report: Json) -> None:
 
 def _named(rule: Json) -> str:
     does = [rule["action"], *rule.get("labels", ())]
-    return (
-        f"{rule['rule']} ({' '.join(does)}{', in shadow' * (rule['mode'] == 'shadow')})  {rule['file']}:{rule['line']}"
-    )
+    mode = ", in shadow" if rule["mode"] == "shadow" else ""
+    return f"{rule['rule']} ({' '.join(does)}{mode})  {rule['file']}:{rule['line']}"
 
 
 def _print_tried(report: Json) -> None:
-    heading = None
+    last_heading = None
     shadowed = [{**each, "reason": f"(in shadow) {each['reason']}"} for each in report["shadow_decisions"]]
     steps = [*report["tried"], *shadowed, *report["decisions"]]
     order = {call_id: index for index, call_id in enumerate(dict.fromkeys(each["call_id"] for each in steps))}
@@ -182,8 +183,10 @@ def _print_tried(report: Json) -> None:
         if "result" not in each:
             echo(f"=> {Decision(**each)}", bold=True)
             continue
-        if heading != (heading := f"turn {each['turn']}, on {each['on']} {each['tool']} {each['call_id']}".strip()):
+        heading = f"turn {each['turn']}, on {each['on']} {each['tool']} {each['call_id']}".strip()
+        if heading != last_heading:
             echo(heading)
+            last_heading = heading
         echo(f"  {each['result']:10}  {_named(each)}", fg=_COLOURS.get(each["result"]))
         for term, value in each["values"].items():
             shown = "unknown" if value == UNKNOWN else clip(json.dumps(value, ensure_ascii=False), 200)

@@ -27,13 +27,10 @@ def differences(state: State, live: Sequence[Change], shadow: Sequence[Change]) 
 def is_news(decision: Decision, recorded: Sequence[Decision]) -> bool:
     """A spent budget or a rule on turns would stop the run again at each step, and a question can be put twice."""
     is_lasting = decision.rule.startswith(("budget.", "shadow.")) or (decision.action in STOPS and not decision.call_id)
+    here = decision.turn, decision.call_id, decision.attempt
     for earlier in reversed(recorded):
         is_same = (earlier.action, earlier.rule) == (decision.action, decision.rule)
-        is_here = (earlier.turn, earlier.call_id, earlier.attempt) == (
-            decision.turn,
-            decision.call_id,
-            decision.attempt,
-        )
+        is_here = (earlier.turn, earlier.call_id, earlier.attempt) == here
         if is_same and (is_lasting or is_here):
             return False
         if is_here and (earlier.action, decision.action) == ("ask", "continue"):  # it was taken to be approved

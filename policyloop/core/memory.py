@@ -87,7 +87,8 @@ class Memory(Struct, omit_defaults=True):
         if past.ok:
             self._count_done(past)
         if past.is_twin:
-            self.held += [past] if past.ok else []
+            if past.ok:
+                self.held.append(past)
         elif not past.is_likely_read:
             inner = self.last_writes if past.has_inner_calls else []
             self.last_writes = [*inner, past] if past.ok else inner
@@ -106,8 +107,9 @@ class Memory(Struct, omit_defaults=True):
         return known
 
     def _count_done(self, past: Past) -> None:
-        for key in {*past.identity.exact, past.identity.loose} - {""} if past.identity else ():
-            self.done[key] = self.done.get(key, 0) + 1
+        if past.identity:
+            for key in {*past.identity.exact, past.identity.loose} - {""}:
+                self.done[key] = self.done.get(key, 0) + 1
 
     def hear_user(self) -> None:
         """The user has spoken, and may want something done again."""

@@ -52,7 +52,9 @@ def on_replied(ev: Evaluation, event: Replied) -> None:
         return
     if reason in _FINAL:
         _finish(ev, reason, text, event.output_problem)
-    elif _ENDS.get(reason, ("trip",))[0] == "trip" or passes(ev, text, may_correct=False):
+        return
+    action, _ = _ending_for(reason)
+    if action == "trip" or passes(ev, text, may_correct=False):
         _end(ev, reason, text)
 
 
@@ -135,8 +137,12 @@ def _correct(ev: Evaluation, rule: str, reason: str, template: Template | None, 
     return True
 
 
+def _ending_for(reason: str) -> tuple[Action, str]:
+    return _ENDS.get(reason) or ("trip", f"The model stopped for a reason that is not known: {reason}.")
+
+
 def _end(ev: Evaluation, reason: str, text: str) -> None:
-    action, sentence = _ENDS.get(reason, ("trip", f"The model stopped for a reason that is not known: {reason}."))
+    action, sentence = _ending_for(reason)
     ev.decide(action, f"model.{reason}", sentence)
     ev.add(Conclude(text))
 

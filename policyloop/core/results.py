@@ -33,7 +33,8 @@ def matches(ev: Evaluation, call: Call, policy: ToolPolicy, bindings: Bindings, 
                 continue
             match = _tried(ev, rule, call, bindings)
             if match is None and ev.known is None and rule.id in policy.unredacted_rules and _holds(rule, unredacted):
-                match, ev.matched[rule.id] = Match(rule), ""
+                match = Match(rule)
+                ev.matched[rule.id] = ""
             if match:
                 found.append(match)
             # A stop that could not be evaluated only withholds, so a later stop must still be tried.

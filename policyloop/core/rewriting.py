@@ -1,5 +1,6 @@
 """Applies a tool's `rewrite` rules to a call's input."""
 
+import math
 from typing import Any, NamedTuple
 
 from policyloop.cel import CelError
@@ -76,6 +77,6 @@ def _as_json(value: Any) -> Any:
         return value
     if isinstance(value, int):
         return int(value)
-    if isinstance(value, float) and value - value == 0:
+    if isinstance(value, float) and math.isfinite(value):
         return value
     raise ValueError(f"an input must be JSON, and {type(value).__name__} {value} is not: convert it with string()")

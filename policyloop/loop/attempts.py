@@ -82,9 +82,8 @@ class Executor:
                 await self._attempt(call, tool, policy)
 
     async def _attempt_in_slot(self, call: Call, tool: Runnable, policy: ToolPolicy, limit: int) -> None:
-        slots = self.slots.setdefault(
-            (os.getpid(), call.tool), Slots()
-        )  # a forked child has none of its parent's calls
+        key = os.getpid(), call.tool  # a forked child has none of its parent's calls
+        slots = self.slots.setdefault(key, Slots())
         ticket = slots.request(limit)
         try:
             if not await self.runtime.wait(ticket, self.session.time_left()):

@@ -61,9 +61,10 @@ class Endpoint:
         A stream is built in `assembly`, which tells what it cost even if this raises. `on_delta` hears it as it comes.
         """
         request = {**request, "timeout": _at_most(self._timeout, seconds)}
-        for name in ("messages", "tools") if self._may_share else ():
-            if name in request:
-                request[name] = _AlreadyPlain(value=list(request[name]))
+        if self._may_share:
+            for name in ("messages", "tools"):
+                if name in request:
+                    request[name] = _AlreadyPlain(value=list(request[name]))
         if not request.get("stream"):
             return checked_reply(await self._runtime.within(seconds, lambda _: self._whole(request), None))
 

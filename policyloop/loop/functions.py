@@ -7,7 +7,7 @@ import typing
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import lru_cache, partial, wraps
+from functools import partial, wraps
 from typing import Annotated, Any
 from weakref import WeakKeyDictionary
 
@@ -180,25 +180,31 @@ def _resolved(annotation: Any, scope: dict[str, Any]) -> Any:
 
 
 _known: WeakKeyDictionary[Any, Function] = WeakKeyDictionary()
+_by_source: dict[Hashable, Function] = {}
+_MAX_SOURCES = 2048
 
 
 def function_of(fn: Callable[..., Any]) -> Function:
     key = getattr(fn, "__func__", fn)
     with suppress(KeyError, TypeError):
         return _known[key]
-    twins: list[Function] = []
-    if inspect.isfunction(fn) and vars(fn).keys() <= {MARK}:  # a closure that is made anew for each request
-        with suppress(TypeError, NameError):
-            twins = _twins(
-                fn.__code__, fn.__doc__, repr((fn.__defaults__, fn.__kwdefaults__)), *fn.__annotations__.items()
-            )
-    if not twins:
-        twins.append(Function(fn))
+    function = _shared_function(fn) or Function(fn)
     with suppress(TypeError):  # it cannot be hashed or weakly referenced
-        _known[key] = twins[0]
-    return twins[0]
+        _known[key] = function
+    return function
 
 
-@lru_cache(maxsize=2048)
-def _twins(*likeness: Hashable) -> list[Function]:
-    return []
+def _shared_function(fn: Callable[..., Any]) -> Function | None:
+    """A closure that is made anew for each request is read once, and then known by its source."""
+    if not (inspect.isfunction(fn) and vars(fn).keys() <= {MARK}):
+        return None
+    try:
+        source = (fn.__code__, fn.__doc__, repr((fn.__defaults__, fn.__kwdefaults__)), *fn.__annotations__.items())
+        function = _by_source.get(source)
+    except (TypeError, NameError):  # an annotation that cannot be hashed or evaluated
+        return None
+    if function is None:
+        if len(_by_source) >= _MAX_SOURCES:
+            _by_source.clear()
+        function = _by_source[source] = Function(fn)
+    return function

@@ -93,7 +93,11 @@ class _Guard:
 
     async def _step(self, reply: Any) -> Step:
         self._check_running()
-        given = as_sent(reply) if hasattr(reply, "model_dump") else plain(reply) if isinstance(reply, Mapping) else {}
+        given: Json = {}
+        if hasattr(reply, "model_dump"):
+            given = as_sent(reply)
+        elif isinstance(reply, Mapping):
+            given = plain(reply)
         if not {"content", "stop_reason"} <= given.keys():
             raise TypeError(f"step takes the whole Message, with its content and stop_reason, not {reply!r:.80}")
         if reply is self._last_reply and given.get("id"):

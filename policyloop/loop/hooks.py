@@ -189,8 +189,9 @@ class HookSession:
             unheard = [use for use, _ in shown if not (_open_call(state, use.id) or _is_past(state, use.id))]
             if unheard:
                 self._go_on(runner, place)
-            for use in unheard if not state.run.ending else ():
-                _added(session, use._replace(input=plain(use.input)))
+            if not state.run.ending:
+                for use in unheard:
+                    _added(session, use._replace(input=plain(use.input)))
             calls = [(call, text) for use, text in shown if (call := _open_call(state, use.id))]
             for call, text in calls:
                 if text is not None and _is_exposed(session, call, text):
@@ -282,8 +283,9 @@ class HookSession:
             session.host_said(blocks_of(_UNPROMPTED), is_users=False)
         if self._parent:
             linked_chats.tell_child(session, self._parent.state(), is_first=True)
-        for finding in drive(runner.findings()) if messages else ():
-            session.record(finding)
+        if messages:
+            for finding in drive(runner.findings()):
+                session.record(finding)
         notices = list(session.state.run.notices)
         session.ready()
         return notices

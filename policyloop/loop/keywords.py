@@ -74,7 +74,8 @@ def carried_over(stored: Json, system: Any) -> Json:
 
 def resumed_with(stored: Json, system: Any, given: Json) -> Json:
     """The keywords of a run that is resumed. Raises ValueError if one needs a credential that was not stored."""
-    for server in () if "mcp_servers" in given else stored.get("mcp_servers") or ():
+    servers = None if "mcp_servers" in given else stored.get("mcp_servers")
+    for server in servers or ():
         if server.get("authorization_token") == REDACTED or REDACTED in server.get("url", ""):
             raise ValueError(
                 f"the run used a credential for the MCP server {server.get('name')!r}, which is never stored:"

@@ -136,9 +136,10 @@ def outcome_of(
 
 def _usage(run: Run, price: Price, before: SpentBefore) -> Usage:
     ledger = run.ledger[before.charges :]
-    dollars, unpriced = (
-        (0.0, ledger) if before.dollars is None else (run.dollars - before.dollars, run.ledger[run.priced :])
-    )
+    if before.dollars is None:
+        dollars, unpriced = 0.0, ledger
+    else:
+        dollars, unpriced = run.dollars - before.dollars, run.ledger[run.priced :]
     return Usage(
         input_tokens=sum([charge.input for charge in ledger]),
         output_tokens=sum([charge.output for charge in ledger]),

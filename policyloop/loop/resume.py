@@ -116,8 +116,10 @@ def _answers(letter: Letter, approvals: Mapping[str, Approval]) -> dict[str, Giv
     for call in questions.values():
         if call["digest"].removesuffix(OVER_QUOTA) != digest(call["tool"], call["input"]):
             raise ValueError(f"the waiting call {call['id']} was edited in the state: use Approve(input=...) for that")
-    for call_id in approvals.keys() - questions.keys():
-        raise ValueError(f"approvals names {call_id!r}, but the calls that wait are: {', '.join(questions) or 'none'}")
+    strays = [call_id for call_id in approvals if call_id not in questions]
+    if strays:
+        waiting = ", ".join(questions) or "none"
+        raise ValueError(f"approvals names {strays[0]!r}, but the calls that wait are: {waiting}")
     return {call_id: given(approval, f"approvals[{call_id!r}]") for call_id, approval in approvals.items()}
 
 

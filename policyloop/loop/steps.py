@@ -31,7 +31,9 @@ class Steps:
     def take(self, act: Callable[[Runner], T]) -> T:
         """If another process adds to the journal first, the step is made again from what it has added."""
         for _ in range(_MAX_TRIES):
-            runner, self._runner, self._heard = self._loaded(), None, []
+            runner = self._loaded()
+            self._runner = None  # it is kept again only if the step is saved
+            self._heard = []
             runner.spent_before = None if runner.session.is_over else SpentBefore()  # a run's one outcome has it all
             try:
                 result = act(runner)
@@ -43,8 +45,9 @@ class Steps:
             if runner.session.state.run.scope == "hooks":
                 runner.journal.shorten()
             self._runner = None if runner.outcome else runner
-            for event in self._heard if self._host.on_event else ():
-                self._host.on_event(event)  # type: ignore[misc]
+            if self._host.on_event:
+                for event in self._heard:
+                    self._host.on_event(event)
             return result
         raise chat_busy(self._name)
 

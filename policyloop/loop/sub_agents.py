@@ -87,9 +87,8 @@ class ParentLink:
             self._pulled = len(history)
         run = child.state.run
         left = budget.left_for(run, parent.state.run, child.now(), self._deadline, parent.is_abandoned)
-        if (left.limits, left.is_abandoned) != (run.inherited, run.is_abandoned) or (
-            left.counts_dollars and not run.counts_dollars
-        ):
+        has_changed = (left.limits, left.is_abandoned) != (run.inherited, run.is_abandoned)
+        if has_changed or (left.counts_dollars and not run.counts_dollars):
             child.append(left)
 
     def push(self) -> None:

@@ -4,6 +4,7 @@ Each is recorded once and cannot be changed, so whoever resumes the run acts on 
 """
 
 import json
+import math
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -85,7 +86,7 @@ def record_answer(store: Store, letter_id: str, approval: Approval, call_ids: Co
         raise CannotAnswer(f"{letter_id} waits for no approval: it is {letter['status']}")
     calls = [waiting[call_id] for call_id in _chosen(letter_id, {id: waiting[id]["tool"] for id in waiting}, call_ids)]
     for call in calls:
-        if answer.approved and at >= (call.get("expires_at") or at + 1):
+        if answer.approved and at >= (call.get("expires_at") or math.inf):
             raise CannotAnswer(
                 f"the question about {call['id']} of {letter_id} has expired: deny it, or resolve the letter"
             )
@@ -162,7 +163,8 @@ def findings_for(read: Read, state: State, at: float) -> list[Settled]:
             findings.append(Settled(at, past.run_id, past.id, **finding))
         elif past.is_twin and past.claim:  # all that this branch knows of it is its claim
             happened = claims.has_happened(read, state.chat_id, past.claim)
-            findings += [] if happened is None else [Settled(at, past.run_id, past.id, happened)]
+            if happened is not None:
+                findings.append(Settled(at, past.run_id, past.id, happened))
     return findings
 
 

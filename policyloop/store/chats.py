@@ -54,11 +54,11 @@ def runs(database: Database, name: str) -> Iterator[State]:
     for body in pages.all_of_chat(database.read, name):
         page = decode_page(body)
         state = page.state or state
-        for event, changes in page.entries if state else ():
-            assert state
-            if isinstance(event, RunStarted) and state.run.id:
-                yield state
-            apply(state, event, changes)
+        if state:
+            for event, changes in page.entries:
+                if isinstance(event, RunStarted) and state.run.id:
+                    yield state
+                apply(state, event, changes)
     if state:
         yield state
 

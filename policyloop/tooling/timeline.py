@@ -140,10 +140,11 @@ class Timeline:
             text = self._about(made.get("call_id")) + self._said(made)
             entry = Entry("deciding" if made is deciding else "decision", label, text)
             yield made, entry, made.get("action") in _BEFORE_THE_RESULT
-        for shadow in self._state.run.shadow_decisions if self._state else ():
-            made = vars(shadow)
-            text = f"{self._about(shadow.call_id)}{shadow.rule}: would {shadow.action}. {shadow.reason}"
-            yield made, Entry("shadow", "shadow", text), bool(shadow.call_id) and not shadow.attempt
+        if self._state:
+            for shadow in self._state.run.shadow_decisions:
+                made = vars(shadow)
+                text = f"{self._about(shadow.call_id)}{shadow.rule}: would {shadow.action}. {shadow.reason}"
+                yield made, Entry("shadow", "shadow", text), bool(shadow.call_id) and not shadow.attempt
 
     def _about(self, call_id: object) -> str:
         name = self._names.get(str(call_id))

@@ -95,9 +95,12 @@ class Attachment:
             for name in _TOOL_SETTINGS
             if name in settings and settings[name].value
         ]
-        ignored += ["model.retry"] * ([each.name for each in policy.model.retry] != _default_model_retry())
-        ignored += ["model.fallback"] * bool(policy.model.fallback)
-        ignored += ["mcp.trust_annotations"] * policy.mcp.trust_annotations
+        if [each.name for each in policy.model.retry] != _default_model_retry():
+            ignored.append("model.retry")
+        if policy.model.fallback:
+            ignored.append("model.fallback")
+        if policy.mcp.trust_annotations:
+            ignored.append("mcp.trust_annotations")
         if ignored:
             text = f"{self._framework} cannot honour these settings of the policy {policy.name}: {', '.join(ignored)}"
             warnings.warn(text, stacklevel=4)

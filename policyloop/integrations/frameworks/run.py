@@ -141,9 +141,10 @@ class FrameworkRun:
             if notes and self._turn:
                 self._edits.setdefault(next(reversed(self._turn)), Edit()).note = "\n\n".join(notes)
         self._turn = {}
-        for item in news if is_news else ():
-            if isinstance(item, Said) and (item.is_users or not self.correction):
-                session.host_said(plain(blocks_of(item.content)), is_users=item.is_users)
+        if is_news:
+            for item in news:
+                if isinstance(item, Said) and (item.is_users or not self.correction):
+                    session.host_said(plain(blocks_of(item.content)), is_users=item.is_users)
         return None if await self.runner.prepare() else await self.runner.finish()
 
     def take_edits(self) -> dict[str, Edit]:

@@ -100,6 +100,7 @@ def _questions(saved: Any) -> dict[str, Json]:
 
 
 def _written(saved: Any, wanted: str) -> Iterator[Any]:
-    for _, channel, value in saved.pending_writes if saved else ():
-        if channel == wanted:
-            yield from value if isinstance(value, list | tuple) else [value]
+    if saved:
+        for _, channel, value in saved.pending_writes:
+            if channel == wanted:
+                yield from value if isinstance(value, list | tuple) else [value]

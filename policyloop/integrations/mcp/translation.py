@@ -59,9 +59,9 @@ async def _all_pages(page_at: Callable[[str | None], Awaitable[Json]]) -> dict[s
 
 def effect_of(tool: Json) -> Effect | None:
     hints = tool.get("annotations") or {}
-    return (
-        "read" if hints.get("readOnlyHint") is True else "idempotent" if hints.get("idempotentHint") is True else None
-    )
+    if hints.get("readOnlyHint") is True:
+        return "read"
+    return "idempotent" if hints.get("idempotentHint") is True else None
 
 
 def content_of(result: Json) -> list[Json]:

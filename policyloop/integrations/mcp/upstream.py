@@ -91,9 +91,12 @@ class Link:
         message = item.message
         if isinstance(message, types.JSONRPCRequest | types.JSONRPCNotification):
             plain = message.model_dump(exclude_unset=True)
-            holder, key = (plain.get("params") or {}, "requestId") if message.method == CANCELLED else (plain, "id")
-            if key in holder and not (message.method == CANCELLED and holder[key] in self._waiting):
-                holder[key] = json.dumps([self._name, holder[key]])
+            if message.method == CANCELLED:
+                params = plain.get("params") or {}
+                if "requestId" in params and params["requestId"] not in self._waiting:
+                    params["requestId"] = self._id_for_host(params["requestId"])
+            elif "id" in plain:
+                plain["id"] = self._id_for_host(plain["id"])
             to_host(plain)
         elif message.id is not None and (future := self._waiting.get(message.id)) and not future.done():
             if isinstance(message, types.JSONRPCResponse):
@@ -102,6 +105,10 @@ class Link:
                 error = getattr(item.metadata, "error_type", MCPError).from_error_data(message.error)
                 error.__cause__ = getattr(item.metadata, "cause", None)
                 future.set_result(error)
+
+    def _id_for_host(self, id: str | int) -> str:
+        """The id of a request of the server's, with this connection's name. `answer` takes the two apart."""
+        return json.dumps([self._name, id])
 
     def _close(self) -> None:
         self._is_closed = True

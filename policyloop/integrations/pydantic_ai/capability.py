@@ -152,9 +152,10 @@ class PolicyCapability(AbstractCapability[Any]):
         self._edit(messages, run.take_edits())
         if outcome:
             raise exceptions.SkipModelRequest(parts.ModelResponse([_last_word(outcome, parameters)]))
-        for part in messages[-1].parts if run.correction else ():
-            if isinstance(part, parts.RetryFeedbackPart):  # the framework's own, about an empty reply
-                part.content = run.correction
+        if run.correction:
+            for part in messages[-1].parts:
+                if isinstance(part, parts.RetryFeedbackPart):  # the framework's own, about an empty reply
+                    part.content = run.correction
         if run.wants_summary:
             request_context.model_settings = {**settings, "tool_choice": "none"}
         return request_context

@@ -274,8 +274,9 @@ def _server_call_findings(call: Json, place: Place, policy: Policy) -> Iterator[
 
 
 def _not_with_error(table: Json, place: Place, *keys: str) -> Iterator[Finding]:
-    for key in table.keys() & keys if "error" in table else ():
-        yield place.at(key).finding("misplaced-key", "cannot go with `error`", "keep one", on_key=True)
+    if "error" in table:
+        for key in table.keys() & keys:
+            yield place.at(key).finding("misplaced-key", "cannot go with `error`", "keep one", on_key=True)
 
 
 def _context_findings(own: Json, place: Place, policy: Policy, shared: Json) -> Iterator[Finding]:

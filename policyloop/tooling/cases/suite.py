@@ -76,8 +76,9 @@ class Suite:
                 self.results.append(Result(path, 1, "has no test", error=advice))
         for file in dict.fromkeys(chain(*files.values())):
             self._try(self._run_file, file)
-        for file in find_policies(paths) if count_untested else ():
-            self._try(self._count, file)
+        if count_untested:
+            for file in find_policies(paths):
+                self._try(self._count, file)
 
     def _try(self, job: Callable[[str], object], file: str) -> None:
         try:

@@ -154,11 +154,12 @@ def _is_barred(tool: str, rule: Rule, policy: Policy) -> bool:
 
 def _read(rule: Rule, params: dict[str, Any]) -> _Condition:
     condition = _Condition()
-    for term in conjuncts(rule.when.tree) if rule.when else ():
-        if found := _as_test(term, params):
-            condition.tests.setdefault(dotted(found[0]), []).append(found[1])
-        elif term.kind != "literal":
-            condition.terms.add(repr([(node.kind, node.value, len(node.children)) for node in term.walk()]))
+    if rule.when:
+        for term in conjuncts(rule.when.tree):
+            if found := _as_test(term, params):
+                condition.tests.setdefault(dotted(found[0]), []).append(found[1])
+            elif term.kind != "literal":
+                condition.terms.add(repr([(node.kind, node.value, len(node.children)) for node in term.walk()]))
     return condition
 
 

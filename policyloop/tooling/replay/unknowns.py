@@ -145,18 +145,23 @@ def _as_given(path: str) -> Callable[[Bindings], Any]:
 def settings_not_judged(policy: Policy, unknown: frozenset[str], tools: Collection[str]) -> set[str]:
     """The limits and settings whose effect on a run, which called these tools, its record does not show."""
     limits = {_LIMITS[name] for name in _LIMITS.keys() & unknown} | policy.own_budget & {"max_depth"}
-    limits |= {"max_turns", "max_tool_calls", "max_total_tokens", "max_cost_usd"} if SUB_AGENTS in unknown else set()
+    if SUB_AGENTS in unknown:
+        limits |= {"max_turns", "max_tool_calls", "max_total_tokens", "max_cost_usd"}
     names = {f"budget.{name}" for name in limits if getattr(policy.budget, name) is not None}
-    names |= {"mcp.trust_annotations"} if policy.mcp.trust_annotations else set()
-    names |= {"model.retry"} if "call.attempt" in unknown and policy.model.retry else set()
-    names |= {"model.fallback"} if "call.attempt" in unknown and policy.model.fallback else set()
+    if policy.mcp.trust_annotations:
+        names.add("mcp.trust_annotations")
+    if "call.attempt" in unknown and policy.model.retry:
+        names.add("model.retry")
+    if "call.attempt" in unknown and policy.model.fallback:
+        names.add("model.fallback")
     if OTHER_RUNS in unknown:
         names |= {each.rule for each in policy.quotas if not each.counts_calls or any(map(each.applies_to, tools))}
     hidden = {"timeout", "inline", "breaker", *(["on_unknown"] if "error.outcome_unknown" in unknown else [])}
     for tool in map(policy.tool, tools):
         own = {name.partition(".")[0] for name, each in tool.settings.items() if each.place.file != policy.files[0]}
         names |= {f"tools.{name}" for name in own & hidden}
-        names |= {"tools.retry"} if "call.attempt" in unknown and tool.retry else set()
+        if "call.attempt" in unknown and tool.retry:
+            names.add("tools.retry")
     return names
 
 

@@ -43,7 +43,10 @@ def read(record: Any, hints: Hints) -> Recording:
 
     spoken = [message for message in messages if message["role"] != "system"]
     for role, neighbours in groupby(spoken, key=itemgetter("role")):  # the API joins them into one
-        (reader.hear_model if role == "assistant" else reader.hear_user)(list(neighbours))
+        if role == "assistant":
+            reader.hear_model(list(neighbours))
+        else:
+            reader.hear_user(list(neighbours))
     reader.close_turn()
     if not reader.runs:
         raise ValueError("has no reply of the model to replay")
