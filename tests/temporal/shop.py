@@ -101,7 +101,7 @@ def lookup(order: str, memo: str):
 
 
 def download(order: str, memo: str):
-    return f"{SECRET} ".ljust(100, "x") * 200_000
+    return f"{SECRET} ".ljust(100, "x") * (int(os.environ["SHOP_DOWNLOAD_BYTES"]) // 100)
 
 
 TOOLS = [charge, mail, refund, flaky, slow, lookup, download]

@@ -14,7 +14,7 @@ from tests.temporal import shop
 from tests.temporal.helpers import IS_FULL, closed, freeze, histories, in_loop, letters, thaw, until, working
 from tests.temporal.shop import SECRET, effects, make_app, order
 
-CHATS, TURNS = (500, 1000) if IS_FULL else (20, 60)
+CHATS, TURNS, RESULT_BYTES = (500, 1000, 20_000_000) if IS_FULL else (20, 60, 3_000_000)
 LEASE = 2
 FAULTS = ("kill", "freeze", "stop")
 
@@ -96,7 +96,8 @@ async def test_every_chat_ends_or_waits_and_no_write_is_made_twice(workers, stor
 
 
 @in_loop
-async def test_a_frozen_worker_that_wakes_makes_no_further_write(workers, store):
+async def test_a_frozen_worker_that_wakes_makes_no_further_write(workers, store, monkeypatch):
+    monkeypatch.setenv("SHOP_LEASE", "1")  # its open polls make the test wait for several leases
     app, frozen = make_app(), workers.start()
     task = await order(app, "A-1", "slow charge mail")
     await until(effects)
@@ -137,14 +138,15 @@ async def test_an_approval_survives_the_restart_of_every_worker_and_of_the_serve
 
 
 @in_loop
-async def test_a_result_of_20_megabytes_and_a_message_of_3(store):
+async def test_a_result_and_a_message_that_are_too_large_for_temporal(store, monkeypatch):
+    monkeypatch.setenv("SHOP_DOWNLOAD_BYTES", str(RESULT_BYTES))
     app = make_app(lease=30)
     async with working(app):
         task = await app.submit("big", f"A-1 download refund{' ' * 3_000_000}{SECRET}")
         await app.answer((await task.outcome()).state["id"], True)
         outcome = await task.outcome()
     assert (outcome.status, effects()) == ("completed", {"A-1 refund": 1})
-    assert len(outcome.messages[2]["content"][0]["content"]) == 20_000_000
+    assert len(outcome.messages[2]["content"][0]["content"]) == RESULT_BYTES
     assert sum(event.ByteSize() for history in await histories(app, "big") for event in history.events) < 10_000
 
 
