@@ -52,7 +52,7 @@ def declared(value: object) -> Mapping[str, Any]:
 
 
 def _held(value: object) -> list[object]:
-    if inspect.isroutine(value):
+    if inspect.isroutine(value) and not isinstance(value, partial):  # from Python 3.14 a partial counts as a routine
         return []
     return [inner for name in _HOLDERS if inspect.isroutine(inner := getattr(value, name, None))]
 

@@ -78,6 +78,11 @@ def _is_nested(letter: Letter) -> bool:
 
 def load(read: Read, letter_id: str) -> Letter | None:
     """A stored letter or, for a run that has only its journal, the letter that its death would leave."""
+    # A run that ends between our two reads has lost its journal by the second, and may have gained a letter.
+    return _load(read, letter_id) or _load(read, letter_id)
+
+
+def _load(read: Read, letter_id: str) -> Letter | None:
     found = read(
         "SELECT body, created_at, chat, identity FROM policyloop_letters LEFT JOIN policyloop_bodies USING (id)"
         " CROSS JOIN policyloop_format WHERE id = ? AND state <> 'purged'",
