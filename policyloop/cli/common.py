@@ -1,7 +1,6 @@
 """What the subcommands share: safe output, the format option, and loading a user's Python."""
 
 import json
-import re
 import sys
 from collections.abc import Callable
 from importlib import import_module, util
@@ -11,13 +10,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
+from policyloop.terminal import printable
+
 if TYPE_CHECKING:
     from policyloop.policy import Policy
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-# Control characters, bidirectional overrides and lone surrogates: all that a terminal would act on or choke on.
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class Problem(click.ClickException):
@@ -27,11 +25,6 @@ class Problem(click.ClickException):
 
     def format_message(self) -> str:
         return printable(self.message)
-
-
-def printable(text: str) -> str:
-    """Spell out whatever a terminal would obey."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def echo(text: str = "", *, err: bool = False, nl: bool = True, **style: Any) -> None:

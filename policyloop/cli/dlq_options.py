@@ -12,9 +12,10 @@ from typing import IO, Any
 import click
 
 from policyloop import settings_files
-from policyloop.cli.common import Problem, counted, echo, printable
+from policyloop.cli.common import Problem, counted, echo
 from policyloop.store import NoSuchLetter, Store, StoreError
 from policyloop.store.triage import STATES, Filter, Listing, full_id
+from policyloop.terminal import printable
 
 Command = Callable[..., None]
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}

@@ -11,11 +11,12 @@ from pathlib import Path
 import click
 
 from policyloop.checks.content import Json
-from policyloop.cli.common import Problem, echo, echo_json, output_format, printable
+from policyloop.cli.common import Problem, echo, echo_json, output_format
 from policyloop.cli.dlq_next import APP, next_steps, quoted, store_option
 from policyloop.cli.dlq_options import delivery_of, letters, private_file, with_filters
 from policyloop.store import NoSuchLetter, Store, StoreError, triage
 from policyloop.store.triage import Filter, Listing
+from policyloop.terminal import printable
 from policyloop.tooling.redrive import reason_to_skip
 from policyloop.tooling.timeline import Entry, Timeline, clip, when
 

@@ -8,11 +8,12 @@ from typing import Any
 import click
 
 from policyloop.checks.scrub import Scrubber
-from policyloop.cli.common import Problem, echo, echo_json, load_tools, output_format, parse_context, printable
+from policyloop.cli.common import Problem, echo, echo_json, load_tools, output_format, parse_context
 from policyloop.cli.live import MODEL, View, claude, setup_mistakes
 from policyloop.cli.tools import mcp_option
 from policyloop.engine import Engine
 from policyloop.loop.outcome import Outcome
+from policyloop.terminal import printable
 
 
 @click.command("run")

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 import click
 from loguru import logger
 
-from policyloop.cli.common import Problem, load_object, printable
+from policyloop.cli.common import Problem, load_object
 from policyloop.store import StoreError
+from policyloop.terminal import printable
 
 if TYPE_CHECKING:
     from policyloop.integrations.temporal import Worker

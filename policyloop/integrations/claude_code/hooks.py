@@ -3,7 +3,6 @@
 No answer says `allow`, so a call that the policy lets go still meets the user's own permissions.
 """
 
-import re
 import threading
 import time
 from collections import OrderedDict
@@ -26,6 +25,7 @@ from policyloop.policy import PolicyError
 from policyloop.policy.claude_code import built_in_effects, is_relayed
 from policyloop.session import WITHHELD
 from policyloop.store import ChatBusy, StoreError, chats
+from policyloop.terminal import printable
 
 EVENTS = (
     "UserPromptSubmit",
@@ -41,7 +41,6 @@ KEPT_SECONDS = 30 * 86400  # as long as the host keeps a transcript
 
 _LOADED_SESSIONS = 32
 _ERASED_AT_ONCE = 20
-_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 class BadEvent(ValueError):
@@ -190,7 +189,7 @@ class _Event:
             fields = {"permissionDecision": "deny", "permissionDecisionReason": ruling.refusal}
         elif ruling.questions:
             reasons = dict.fromkeys(f"{each.reason} (policyloop: {each.rule})" for each in ruling.questions)
-            fields |= {"permissionDecision": "ask", "permissionDecisionReason": _printable("\n".join(reasons))}
+            fields |= {"permissionDecision": "ask", "permissionDecisionReason": printable("\n".join(reasons))}
         return self._answer(ruling, fields)
 
     def _returned(self) -> Json:
@@ -256,7 +255,7 @@ class _Event:
         answer: Json = {"hookSpecificOutput": {"hookEventName": self._name, **fields}} if fields else {}
         if ruling.stop:
             why = f"policyloop stopped this run ({ruling.stop.rule}): {ruling.stop.reason}"
-            answer |= {"continue": False, "stopReason": _printable(why)}
+            answer |= {"continue": False, "stopReason": printable(why)}
         _tell_user(
             answer, *(f"in shadow, {each.action} by {each.rule}: {each.reason}" for each in ruling.shadow_decisions)
         )
@@ -279,13 +278,9 @@ def _news(outcome: Outcome, *, is_known: bool) -> list[str]:
 
 def _tell_user(answer: Json, *texts: str) -> None:
     """The model does not see these."""
-    lines = [answer.get("systemMessage"), *(f"policyloop: {_printable(text)}" for text in texts)]
+    lines = [answer.get("systemMessage"), *(f"policyloop: {printable(text)}" for text in texts)]
     if texts:
         answer["systemMessage"] = "\n".join(filter(None, lines))
-
-
-def _printable(text: str) -> str:
-    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def _use(call: Json) -> Use:
