@@ -133,7 +133,7 @@ def before_run(state: State) -> State:
     history = state.memory.history[: run.first_call]
     memory = Memory.of([_in_doubt(past) if (past.run_id, past.id) in settled else past for past in history])
     memory.to_check = []
-    before = State(chat_id=state.chat_id, inherited_words=list(state.inherited_words), memory=memory)
+    before = State(chat_id=state.chat_id, name=state.name, inherited_words=list(state.inherited_words), memory=memory)
     apply_change(before, Extend(0, state.messages[: run.first_message]))
     before.prompts = [index for index in state.prompts if index < run.first_message]
     since_prompt = call_ids(before.messages[max(before.prompts, default=0) :])

@@ -12,11 +12,11 @@ pytestmark = pytest.mark.filterwarnings("ignore:.* cannot honour these settings"
 
 
 def test_replay_equals_the_live_run():
-    letters = [letter for seed in range(60) for letter in properties.replay_equals_the_live_run(seed)]
+    seeds = [*range(60), 99, 4036]  # a stored chat's empty first reply; a doubt that a pause hands on
+    letters = [letter for seed in seeds for letter in properties.replay_equals_the_live_run(seed)]
     decisions = [each for letter in letters for each in letter["decisions"]]
-    assert {each["action"] for each in decisions} == set(get_args(Action)) - {
-        "continue"
-    }  # only a shadow policy says so
+    actions = set(get_args(Action)) - {"continue"}  # only a shadow policy says so
+    assert {each["action"] for each in decisions} == actions
     engine = {f"engine.{name}" for name in ("denied", "cancelled", "unknown_write", "repeated_write")}
     assert {each["rule"] for each in decisions} >= {*engine, "budget.max_turns", "model.summary_failed"}
     assert {letter["run"].get("scope", "loop") for letter in letters} == {"loop", "framework"}

@@ -83,7 +83,7 @@ class Player:
 
     def _run_resumed(self, event: events.RunResumed) -> None:
         ending = self._state.run.ending
-        if ending and ending.action == "complete" and not self._state.target:
+        if ending and ending.action == "complete" and not self._state.memory.unknown_writes:
             self._stop()
             return
         # A run that this policy has not stopped needs no grant, and the time that it lay still is not charged to it.

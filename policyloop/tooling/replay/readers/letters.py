@@ -23,6 +23,7 @@ def read(record: Any, hints: Hints) -> Recording | None:
     if letter["version"] == 1:
         return version_1.read(letter) or history.read(letter, hints)
     state = state_of(letter)
+    state.name = letter.get("chat") or ""
     return read_chat(letter["id"], [state]) or read_messages(letter["id"], state, hints)
 
 
