@@ -117,7 +117,7 @@ def main():
     parser.add_argument("--turns", type=int, nargs="+", default=[10, 50])
     parser.add_argument("--effects", nargs="+", choices=["read", "write"], default=["read", "write"])
     parser.add_argument("--tools", type=int, default=1, help="how many are offered")
-    parser.add_argument("--sample", type=int, default=1500, help="turns to time for each agent and length")
+    parser.add_argument("--sample", type=int, default=400, help="turns to time for each agent and length")
     options, rows = parser.parse_args(), []
     with scratch_store(), asyncio.Runner() as loop:
         for effect, turns in itertools.product(options.effects, options.turns):

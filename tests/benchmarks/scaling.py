@@ -40,7 +40,7 @@ def without_sdk(model, is_async=False):
     """A real client whose `create` hands back the canned reply at once. Nothing may reach its transport."""
 
     def create(*, messages, **request):
-        return SimpleNamespace(http_response=SimpleNamespace(content=model.body(len(messages) // 2)))
+        return SimpleNamespace(http_response=SimpleNamespace(content=model.body(len(messages.model_dump()) // 2)))
 
     async def acreate(**request):
         return create(**request)
