@@ -35,7 +35,7 @@ def fill(store, size):
             fields = {"rule": f"rule-{n % 7}", "tool": f"tool-{n % 5}", "context": {"tenant": f"tenant-{n % 1000}"}}
             if n < REPORTED:
                 fields |= {"policy": {"name": "long"}, "messages": long}
-            Prepared(make_letter(created_at=time.time() - (size - n) * 3, **fields)).save(sql)
+            sql.each(Prepared(make_letter(created_at=time.time() - (size - n) * 3, **fields)).insert())
 
     for start in range(0, size, 1000):
         store.database.write(partial(save, numbers=range(start, min(start + 1000, size))))

@@ -25,7 +25,7 @@ def test_replay_equals_the_live_run():
 
 
 def test_the_state_is_a_function_of_the_journal():
-    kinds = set().union(*map(properties.the_state_is_a_function_of_the_journal, range(30)))
+    kinds = set().union(*map(properties.the_state_is_a_function_of_the_journal, [*range(30), 720]))  # 720: threads
     assert kinds >= {"RunResumed", "Answered", "Inherited", "Learnt", "Interrupted", "RequestFailed", "Raised"}
 
 

@@ -82,12 +82,14 @@ class FrameworkRun:
         toolbox = self.runner.toolbox
         new = [tool for tool in tools if toolbox.runnable.get(tool.name) is not tool]
         if new:
-            toolbox.add(new, self.session.policy)
+            with self.session.lock:  # a call on another thread may be being judged by the tools
+                toolbox.add(new, self.session.policy)
             self._is_configured = False
 
     def expect(self, name: str) -> None:
         """Let a tool that has no known schema be called with any input."""
-        self.runner.toolbox.signatures.setdefault(name, Signature())
+        with self.session.lock:
+            self.runner.toolbox.signatures.setdefault(name, Signature())
 
     def configure(self, max_tokens: int, system: str | None) -> None:
         request = self.runner.request
