@@ -112,7 +112,13 @@ def fingerprint_of(ev: Evaluation, call: Call, policy: ToolPolicy) -> str:
     return digest(call.tool, identifying(call.input, rule))
 
 
-def differs_only_in_incidental_fields(ev: Evaluation, call: Call, past: Past) -> bool:
+def is_repeat_of_failure(ev: Evaluation, call: Call, past: Past, policy: ToolPolicy) -> bool:
+    """Unless the failure was an outage, other words in a required field may be the model's correction."""
+    may_be_reworded = past.is_outage or _differs_only_in_incidental_fields(ev, call, past)
+    return is_same(ev, call, past, policy, reworded=may_be_reworded)
+
+
+def _differs_only_in_incidental_fields(ev: Evaluation, call: Call, past: Past) -> bool:
     """Whether all that has changed is optional, and named like a note."""
     signature = ev.setup.signature(call.tool)
     schema = signature.schema.schema if signature.schema else {}

@@ -56,16 +56,16 @@ def for_tokens(request: Json, error: str) -> Iterator[Json]:
 
 def for_unanswered(request: Json, earlier: int) -> Iterator[Json]:
     """A message that was too long for an earlier run would be too long for every later one."""
-    mend = {"kind": "prompts", "start": _seen(request["messages"]), "end": earlier, "chars": _QUOTED_CHARS}
+    mend = {"kind": "prompts", "start": count_seen(request["messages"]), "end": earlier, "chars": _QUOTED_CHARS}
     unanswered = request["messages"][mend["start"] : earlier]
     saving = sum(map(_bytes, unanswered)) - sum(map(_bytes, with_prompts_cut(unanswered, mend)))
     if saving >= _total(request, _bytes) * _BLIND_SHARE:
         yield mend
 
 
-def _seen(messages: list[Json]) -> int:
+def count_seen(messages: list[Json]) -> int:
     """How many messages the model has replied to."""
-    return max((index + 1 for index, message in enumerate(messages) if message["role"] == "assistant"), default=0)
+    return next((at + 1 for at in reversed(range(len(messages))) if messages[at]["role"] == "assistant"), 0)
 
 
 def for_attachments(messages: list[Json], error: str, named: int | None, tries: int) -> Iterator[Json]:
@@ -115,7 +115,7 @@ def _is_unsound(block: Json) -> bool:
 def _to_fit(request: Json, measure: Measure, fits: float | None) -> Iterator[Json]:
     """`fits` is the share of the request that the API would take, if it has said."""
     messages, total = request["messages"], _total(request, measure)
-    seen = _seen(messages)
+    seen = count_seen(messages)
     if fits is None:
         wanted = total * _BLIND_SHARE
         worthwhile = wanted / 4

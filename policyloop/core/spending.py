@@ -91,7 +91,7 @@ def _prompt_tokens(ev: Evaluation) -> int:
     state, known = ev.state, ev.run.context_tokens
     messages = state.messages
     if known and not ev.run.mends_in_a_row:
-        start = next((at + 1 for at in reversed(range(len(messages))) if messages[at]["role"] == "assistant"), 0)
+        start = shrinking.count_seen(messages)
         return known + shrinking.estimated_tokens({"messages": messages[start:]})
     messages = mending.mended_messages(messages, state.mends)
     # The API reads nothing from before its last compaction.

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from policyloop.checks.credentials import REDACTED
 from policyloop.checks.fingerprint import digest
 from policyloop.core.call import Call
-from policyloop.core.identity import KEY_CHARS, differs_only_in_incidental_fields, is_same
+from policyloop.core.identity import KEY_CHARS, is_repeat_of_failure, is_same
 from policyloop.core.memory import Claim, Identity, Past
 from policyloop.core.rules import Evaluation
 from policyloop.core.trust import said_by_people
@@ -69,9 +69,7 @@ def _unknown(ev: Evaluation, call: Call, policy: ToolPolicy) -> Objection | None
             continue
         if is_same(ev, call, past, policy):
             return Objection(policy.on_unknown, "engine.unknown_write", _DOUBTED, remedy, "outcome-unknown")
-        # After any other failure, other words in a required field may be the model's correction.
-        may_be_reworded = past.is_outage or differs_only_in_incidental_fields(ev, call, past)
-        if may_be_reworded and is_same(ev, call, past, policy, reworded=True):
+        if is_repeat_of_failure(ev, call, past, policy):
             return Objection(policy.on_unknown, "engine.unknown_write", _REWORDED, remedy, "outcome-unknown")
 
     outages = ev.run.counts.outages.get(call.tool, [])
@@ -166,10 +164,7 @@ def idempotency_key_for(ev: Evaluation, call: Call, policy: ToolPolicy) -> str:
     """The same until the call succeeds, even if it is asked for again under a new id or in other words."""
     memory = ev.state.memory
     for past in memory.open_keys if call.identity else ():
-        if past.tool != call.tool:
-            continue
-        may_be_reworded = past.is_outage or differs_only_in_incidental_fields(ev, call, past)
-        if is_same(ev, call, past, policy, reworded=may_be_reworded):
+        if past.tool == call.tool and is_repeat_of_failure(ev, call, past, policy):
             return past.idempotency_key
     return digest(ev.state.chat_id, call.fingerprint, memory.done.get(call.fingerprint[:KEY_CHARS], 0))[:32]
 

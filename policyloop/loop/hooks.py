@@ -311,7 +311,7 @@ def _conclude(runner: Runner, ruling: Ruling, *, is_stored: bool) -> None:
         return  # the end of the turn asks for the summary
     if ending.action != "complete":
         ruling.stop = ending
-    if any(call.status == "running" for call in state.calls.values()):
+    if state.running_calls():
         return
     session.close_turn()
     if not is_stored:

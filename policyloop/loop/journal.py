@@ -14,7 +14,6 @@ from policyloop.core import events
 from policyloop.core.call import Call
 from policyloop.core.memory import Claim
 from policyloop.core.serialiser import encode_entries, encode_state
-from policyloop.core.state import State
 from policyloop.loop.session import Session
 from policyloop.store import Lease, LeaseLost, Letter, Store, StoreError, chats, claims, deliver_now, pages
 from policyloop.store.database import Conflict, Statement
@@ -43,10 +42,6 @@ class Superseded(NamedTuple):
     letter_id: str
     first_id: str
     has_own_doubts: bool = True  # False if each of its unknown writes has an earlier letter
-
-    @classmethod
-    def of(cls, state: State) -> "Superseded":
-        return cls(state.letter_id, state.run.first_letter_id, bool(state.memory.to_check))
 
 
 class Journal:
@@ -119,7 +114,7 @@ class Journal:
         """The chat is about to get its next message."""
         state = self._session.state
         if state.questions or state.target:
-            self.superseded = Superseded.of(state)
+            self.superseded = Superseded(state.letter_id, state.run.first_letter_id, bool(state.memory.to_check))
 
     def _letter(self, created_at: float) -> Letter:
         letter = letter_of(self._session.state, created_at)

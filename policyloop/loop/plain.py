@@ -68,7 +68,8 @@ def user_messages(message: Any) -> list[Json]:
     if isinstance(given, str) and given.strip():
         return [{"role": "user", "content": given}]
     if items and all(isinstance(item, dict) and "type" in item for item in items):
-        return plain_messages([{"role": "user", "content": items}])
+        _check_blocks(items)
+        return [{"role": "user", "content": items}]
     raise ValueError(f"a message is text that is not blank, or content blocks, not {message!r:.80}")
 
 

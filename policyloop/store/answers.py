@@ -1,6 +1,7 @@
 """What people have said in the store: answers to a pause's questions, and findings about writes in doubt.
 
 Each is recorded once and cannot be changed, so whoever resumes the run acts on what its author was told is final.
+Only an edited input that its tool refuses is withdrawn.
 """
 
 import json

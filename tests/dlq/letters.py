@@ -8,7 +8,7 @@ from textwrap import dedent
 
 from policyloop.core.serialiser import encode_state
 from policyloop.core.state import Run, State
-from policyloop.store import VERSION, new_letter_id, triage
+from policyloop.store import VERSION, StoreError, new_letter_id, triage
 from policyloop.store.rows import Header
 
 ROOT = Path(__file__).parents[2]
@@ -120,3 +120,17 @@ def files_with(text, store):
     """Read by another process, since closing a file here would drop this one's locks on the database."""
     found = subprocess.run(["grep", "-rlF", text, store.database.file.parent], capture_output=True, text=True)
     return found.stdout.split()
+
+
+class Outage:
+    """While it `is_down`, no batch of statements reaches the store."""
+
+    def __init__(self, store, monkeypatch):
+        self.is_down = False
+        self._batch = store.database.batch
+        monkeypatch.setattr(store.database, "batch", self._failing)
+
+    def _failing(self, *arguments, **options):
+        if self.is_down:
+            raise StoreError("the disk is full")
+        self._batch(*arguments, **options)

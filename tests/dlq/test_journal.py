@@ -19,7 +19,7 @@ from policyloop.store import Store, StoreError, triage
 from policyloop.store.rows import Prepared
 from policyloop.store.schema import FORMAT, MIGRATIONS
 from policyloop.testing import ScriptedModel, api_error, call
-from tests.dlq.letters import eventually, lapse, make_letter, states
+from tests.dlq.letters import Outage, eventually, lapse, make_letter, states
 from tests.support.runs import MODEL, engine_for, results
 
 KILLS = 1000 if os.environ.get("POLICYLOOP_FULL_TESTS") else 40
@@ -191,24 +191,17 @@ def test_a_role_that_may_not_migrate_is_told_what_to_do(postgres):
 
 def through_an_outage(monkeypatch, ending):
     """The store fails during the first of two writes, and is back once the run has ended."""
-    engine, is_down = engine_for("recovery.lease = '200ms'"), False
-    batch = engine.store.database.batch
-
-    def failing(*arguments, **options):
-        if is_down:
-            raise StoreError("the disk is full")
-        batch(*arguments, **options)
+    engine = engine_for("recovery.lease = '200ms'")
+    outage = Outage(engine.store, monkeypatch)
 
     def work(step: int):
-        nonlocal is_down
-        is_down = True
+        outage.is_down = True
 
-    monkeypatch.setattr(engine.store.database, "batch", failing)
     client = ScriptedModel([call("work", {"step": 1}), call("work", {"step": 2}), ending]).client()
     with pytest.warns(RuntimeWarning, match="disk is full"):
         outcome = engine.run(client, tools=[work], messages=[{"role": "user", "content": "Go."}], **REQUEST)
     assert len(states(engine.store)) == 1
-    is_down = False
+    outage.is_down = False
     return outcome
 
 

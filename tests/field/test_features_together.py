@@ -9,8 +9,9 @@ import pytest
 from pydantic import BaseModel
 
 from policyloop import Approve, CallContext, Engine, events
-from policyloop.store import StoreError, triage
+from policyloop.store import triage
 from policyloop.testing import ScriptedModel, VirtualClock, api_error, call, reply
+from tests.dlq.letters import Outage
 from tests.support.runs import MODEL, rule
 from tests.tooling.properties import replayed
 
@@ -191,23 +192,16 @@ def test_a_later_letter_is_closed_once_the_chats_unknown_write_is_settled():
 
 @pytest.mark.filterwarnings("ignore:.*store failed")
 def test_a_letter_that_is_stored_after_an_outage_is_closed_if_the_chat_has_gone_on(monkeypatch):
-    engine, is_down = engine_of(), False
-    batch = engine.store.database.batch
-
-    def failing(*arguments, **options):
-        if is_down:
-            raise StoreError("the disk is full")
-        batch(*arguments, **options)
+    engine = engine_of()
+    outage = Outage(engine.store, monkeypatch)
 
     def reserve(order: str):
-        nonlocal is_down
-        is_down = True
+        outage.is_down = True
 
-    monkeypatch.setattr(engine.store.database, "batch", failing)
     first = engine.run(
         client(call("reserve", {"order": "A"}), api_error(413)), tools=[reserve], messages=PAY, **REQUEST
     )
-    is_down = False
+    outage.is_down = False
     engine.run(client("All right."), previous=first.state, messages=[{"role": "user", "content": "Do not pay."}])
     assert letters(engine) == [("resolved", False)]
 
